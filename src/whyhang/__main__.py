@@ -1,0 +1,3 @@
+from whyhang.cli import main
+
+main()

@@ -1,0 +1,189 @@
+"""Writes the fix for a branch on a value that differs by rank: the ranks agree before they decide."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from whyhang.diagnose.forks import Deed, Fork
+from whyhang.diagnose.job import Job
+from whyhang.model.finding import Edit
+from whyhang.source import edits
+from whyhang.source.flow import TAKEN, within
+from whyhang.source.knowledge import Origin
+from whyhang.source.module import Module
+from whyhang.source.origins import trace_branch
+
+
+@dataclass(frozen=True)
+class Remedy:
+    text: str
+    edits: tuple[Edit, ...] = ()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """How a file spells what a fix needs."""
+
+    torch: str
+    dist: str
+    device: str  # an argument, with its comma
+
+    @staticmethod
+    def of(job: Job, module: Module | None) -> Dialect:
+        devices = {
+            e.call.device.partition(":")[0]
+            for r in job.ranks.values()
+            for e in r.events
+            if e.call and not e.call.lane.blocks_host
+        }
+        device = min(devices - {"cpu"}, default="")
+        return Dialect(
+            (module and module.spell("torch")) or "torch",
+            (module and module.spell("torch.distributed")) or "torch.distributed",
+            f', device="{device}"' if device else "",
+        )
+
+    def vote(self, name: str, condition: str, op: str = "MAX") -> list[str]:
+        return [
+            f"{name} = {self.torch}.tensor(int({condition}){self.device})",
+            f"{self.dist}.all_reduce({name}, op={self.dist}.ReduceOp.{op})",
+        ]
+
+
+def agree(job: Job, fork: Fork) -> Remedy:
+    module, statement = fork.point.function.module, fork.point.node.syntax
+    dialect = Dialect.of(job, module)
+    imports = (
+        ()
+        if module.spell("torch")
+        else (Edit(module.file, _first_import(module), (), ("import torch",)),)
+    )
+    remedy = None
+    if isinstance(statement, ast.If | ast.While) and edits.starts_line(module, statement):
+        remedy = (
+            _hoist(fork, statement, dialect)
+            or _average(job, fork, dialect)
+            or _vote(job, fork, statement, dialect)
+        )
+    if remedy is not None:
+        return Remedy(remedy.text, imports + remedy.edits)
+    lines = [*dialect.vote("agreed", "condition"), "if agreed.item(): ..."]
+    text = "have all ranks decide together, at a point that every rank reaches:\n"
+    return Remedy(text + "\n".join(f"    {line}" for line in lines))
+
+
+def _average(job: Job, fork: Fork, dialect: Dialect) -> Remedy | None:
+    """If the test rests on one measurement, such as a validation loss, share that."""
+    function, module = fork.point.function, fork.point.function.module
+    if (
+        fork.trail is None
+        or fork.trail.origin is not Origin.DATA
+        or isinstance(fork.jump, ast.Continue)
+    ):
+        return None
+    values = job.known(fork.other.rank, function).values
+    for hop in reversed(fork.trail.hops):
+        made, name = hop.definition, module.quote(hop.syntax) if hop.function is function else ""
+        statement = made and made.node.syntax
+        is_float = name in values and values[name].type == "float"
+        if not (
+            is_float and isinstance(statement, ast.Assign) and edits.starts_line(module, statement)
+        ):
+            continue
+        if module.parent(statement) is not module.parent(fork.point.node.syntax or statement):
+            continue
+        total = edits.fresh_name(module, "total")
+        edit = edits.after(module, statement, [
+            f"{total} = {dialect.torch}.tensor({name}{dialect.device})",
+            f"{dialect.dist}.all_reduce({total})",
+            f"{name} = {total}.item() / {dialect.dist}.get_world_size()",
+        ])  # fmt: skip
+        if _equalises(job, fork, edit):
+            return Remedy(
+                f"give every rank the same `{name}` before anything is decided by it", (edit,)
+            )
+    return None
+
+
+def _equalises(job: Job, fork: Fork, edit: Edit) -> bool:
+    module, test = fork.point.function.module, fork.point.node.test
+    assert test is not None
+    project = job.project.with_text(module.file, edits.apply(module.text, [edit]))
+    line = test.lineno + len(edit.new) * (edit.line <= test.lineno)
+    function = project.modules[module.file].function_at(line, fork.point.function.name)
+    branches = [node for node in function.flow.nodes if node.test and node.test.lineno == line]
+    return not any(trace_branch(project, branch, function) for branch in branches)
+
+
+def _vote(job: Job, fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
+    """All ranks go the culprit's way if one would: the other way may need what that rank lacks."""
+    function, module = fork.point.function, fork.point.function.module
+    outer = [
+        branch
+        for branch, _ in function.flow.guards(fork.point.node)
+        if branch.syntax in module.ancestors(statement)
+    ]
+    if any(isinstance(b.syntax, ast.If) and trace_branch(job.project, b, function) for b in outer):
+        return None  # not every rank gets here
+    if fork.trail and fork.trail.origin is Origin.RANK:
+        return None
+    condition = module.quote(statement.test)
+    if not isinstance(statement.test, ast.Compare | ast.UnaryOp):
+        condition = f"bool({condition})"
+    name = edits.fresh_name(module, "agreed")
+    lines = dialect.vote(name, condition, "MAX" if fork.culprit_edge == TAKEN else "MIN")
+    doing = (
+        "stops"
+        if fork.deed is Deed.LEFT_LOOP
+        else "skips"
+        if fork.deed is Deed.SKIPPED
+        else "goes that way"
+    )
+    text = f"have the ranks decide together, so that if one {doing}, all do"
+    if isinstance(statement, ast.If):
+        change = edits.substitute(module, statement.test, f"{name}.item()")
+        return Remedy(text, (edits.merged(edits.before(module, statement, lines), change),))
+    if statement.orelse or not edits.starts_line(module, statement.body[0]):
+        return None
+    inside = edits.before(
+        module, statement.body[0], [*lines, f"if not {name}.item():", "    break"]
+    )
+    return Remedy(text, (edits.substitute(module, statement.test, "True"), inside))
+
+
+def _hoist(fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
+    """One rank decides for all, so it has to tell the others."""
+    module, jump = fork.point.function.module, fork.jump
+    is_rank_test = fork.trail is not None and fork.trail.origin is Origin.RANK
+    if (
+        not is_rank_test
+        or jump is None
+        or jump not in list(within(statement))
+        or fork.deed is not Deed.LEFT_LOOP
+    ):
+        return None
+    name = edits.fresh_name(module, "stop")
+    onward = [
+        f"{dialect.dist}.all_reduce({name})",
+        f"if {name}.item():",
+        f"    {module.quote(jump)}",
+    ]
+    changes = (
+        edits.before(module, statement, [f"{name} = {dialect.torch}.zeros(1{dialect.device})"]),
+        edits.substitute(module, jump, f"{name} += 1"),
+        edits.after(module, statement, onward),
+    )
+    return Remedy(
+        "let that rank raise a flag, and have every rank read it and leave together", changes
+    )
+
+
+def _first_import(module: Module) -> int:
+    statements = module.top.syntax.body
+    imports = (
+        s
+        for s in statements
+        if isinstance(s, ast.Import | ast.ImportFrom) and getattr(s, "module", "") != "__future__"
+    )
+    return next((statement.lineno for statement in imports), 1)

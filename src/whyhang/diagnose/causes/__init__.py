@@ -1,0 +1,1 @@
+"""One file for each cause: what it is, and how it is recognised."""

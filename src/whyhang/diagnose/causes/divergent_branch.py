@@ -1,0 +1,198 @@
+"""Ranks took different ways at an `if`, `break`, `continue` or `return`.
+
+Collectives pair up by their order alone, so every rank has to make the same ones. A branch whose
+condition differs by rank, with a collective on only one side, breaks that. The collective is often a
+hidden one: `backward`, DDP's constructor, or a forward pass that broadcasts buffers.
+"""
+
+import ast
+
+from whyhang.diagnose import agreement, describe, sides
+from whyhang.diagnose.agreement import Dialect, Remedy
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.forks import Deed, Fork
+from whyhang.diagnose.parting import Parting
+from whyhang.model import words
+from whyhang.model.events import Act, Event
+from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.source import edits
+from whyhang.source.flow import TAKEN
+from whyhang.source.knowledge import Origin
+from whyhang.source.origins import Hop
+
+KIND = Kind.DIVERGENT_BRANCH
+
+
+def find(job: Case) -> Finding | None:
+    parting = job.parting
+    if parting is None or parting.fork.deed is Deed.CAUGHT:
+        return None
+    if parting.fork.deed is Deed.RAN_OUT:
+        return _filled_under_a_branch(job, parting)
+    if parting.fork.deed is Deed.OTHER_CALL and not _is_accidental(job, parting):
+        return None
+    return _at_the_branch(job, parting)
+
+
+def _is_accidental(job: Case, parting: Parting) -> bool:
+    """Ranks are often meant to call from different lines, and then the calls are what is wrong."""
+    trail = parting.fork.trail
+    return job.mismatch is not None and trail is not None and trail.origin is not Origin.RANK
+
+
+def _at_the_branch(job: Case, parting: Parting) -> Finding:
+    fork = parting.fork
+    point, module = fork.point, fork.point.function.module
+    assert point.node.test is not None
+    edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
+    span = module.span(point.node.test)
+    label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
+    values = sides.value_rows(job, point, fork.trail, edges)
+    reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
+    remedy = _move_out(job, parting) if fork.deed is Deed.EXTRA_CALL else agreement.agree(job, fork)
+    guess = (
+        () if fork.seen else ("the branch is inferred from the source and the ranks' last calls",)
+    )
+    return Finding(
+        kind=KIND,
+        culprits=parting.culprits if fork.deed is not Deed.OTHER_CALL else _fewer(parting),
+        cause=span,
+        summary=_summary(job, parting),
+        fix=remedy.text,
+        edits=remedy.edits,
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, label, below=reach if 0 < reach <= 4 else 1),
+            table=sides.table(job, parting, values),
+            why=describe.why(job, "the test", fork.trail),
+            notes=(*sides.slip_note(job, parting), *guess, *([sides.LATER] if values else [])),
+        ),
+    )
+
+
+def _summary(job: Case, parting: Parting) -> str:
+    fork = parting.fork
+    culprits, others = words.ranks(parting.culprits), words.ranks(parting.others)
+    if fork.deed is Deed.LEFT_LOOP:
+        return f"{culprits} left {_loop_name(fork)} while {others} kept going"
+    if fork.deed is Deed.EXTRA_CALL:
+        return f"only {culprits} got to {_call_name(job, fork.culprit.hop[1].event, parting.culprits)}, which needs {others} too"
+    if fork.deed is Deed.SKIPPED:
+        return f"{culprits} skipped {_call_name(job, fork.other.hop[1].event, parting.others)}, which {others} ran"
+    return f"{culprits} and {others} took different branches, whose collectives do not pair"
+
+
+def _call_name(job: Case, event: Event | None, ranks: tuple[int, ...]) -> str:
+    """The next collective on that side, in the user's words."""
+    events = job.ranks[ranks[0]].events
+    onward = next((events[at:] for at, each in enumerate(events) if each is event), ())
+    made = next((each for each in onward if each.act in (Act.CALL, Act.BACKWARD)), None)
+    if made is None:
+        return "a collective"
+    code = describe.code(job, made.stack)
+    if made.call is None or made.call.op in code:
+        return f"`{code}`" if code else "backward"
+    return f"the {made.call.op} inside `{code}`" if code else f"a {made.call.op}"
+
+
+def _loop_name(fork: Fork) -> str:
+    module, syntax = fork.point.function.module, fork.point.node.syntax
+    assert syntax is not None
+    loop = next(
+        part
+        for part in (syntax, *module.ancestors(syntax))
+        if isinstance(part, ast.For | ast.AsyncFor | ast.While)
+    )
+    if (
+        not isinstance(loop, ast.While)
+        and isinstance(loop.target, ast.Name)
+        and loop.target.id != "_"
+    ):
+        return f"the `{loop.target.id}` loop"
+    return f"the loop at line {loop.lineno}"
+
+
+def _fewer(parting: Parting) -> tuple[int, ...]:
+    if len(parting.culprits) == len(parting.others):
+        return tuple(sorted(parting.culprits + parting.others))
+    return min(parting.culprits, parting.others, key=len)
+
+
+def _move_out(job: Case, parting: Parting) -> Remedy:
+    fork = parting.fork
+    call = _call_name(job, fork.culprit.hop[1].event, parting.culprits)
+    wait = job.waits.get(parting.culprits[0])
+    if wait and describe.purpose(wait.event.stack) in ("buffers", "DDP's forward"):
+        return Remedy(
+            "DDP's forward communicates, so to run the model on one rank, call the module inside the "
+            "wrapper: `model.module(...)` in place of `model(...)`"
+        )
+    if wait and wait.call.op == "new_group":
+        return Remedy(
+            "call `new_group` on every rank, outside this test, and name its members with `ranks=[...]`"
+        )
+    return Remedy(
+        f"every rank has to get to {call}. Move that out from under this test, and leave under it only "
+        "what one rank does alone, such as printing or writing a file"
+    )
+
+
+def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
+    """The loop that ended early runs over a list or a dict to which an `if` adds."""
+    fork = parting.fork
+    hops = fork.trail.hops if fork.trail else ()
+    pairs = [(made, guard) for made, guard in zip(hops, hops[1:], strict=False) if guard.branch]
+    if not pairs or fork.culprit.hop[0].act is Act.BATCH:
+        return None
+    made, guard = pairs[0]
+    if guard.branch is None or not isinstance(guard.branch.syntax, ast.If):
+        return None
+    loop, name = fork.point, made.function.module.quote(made.syntax)
+    assert loop.node.test is not None
+    span = guard.function.module.span(guard.syntax)
+    call = _call_name(job, fork.other.hop[1].event, parting.others)
+    values = sides.value_rows(job, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others})
+    remedy = _fill_always(job, made, guard.branch.syntax)
+    return Finding(
+        kind=KIND,
+        culprits=parting.culprits,
+        cause=span,
+        summary=f"{words.ranks_do(parting.culprits, 'has', 'have')} fewer items in `{name}`, and so ran "
+        f"{call} less often than {words.ranks(parting.others)}",
+        fix=remedy.text,
+        edits=remedy.edits,
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, f"decides what goes into `{name}`", below=1)
+            + describe.excerpt(
+                job,
+                loop.function.module.span(loop.node.test),
+                "one collective for each item",
+                below=1,
+            ),
+            table=sides.table(job, parting, values),
+            why=describe.why(job, "the test", fork.trail and fork.trail.after(guard)),
+            notes=(
+                *sides.slip_note(job, parting),
+                "the loop that ended early is seen; the `if` is inferred from the source",
+            ),
+        ),
+    )
+
+
+def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
+    module = made.function.module
+    text = f"give `{module.quote(made.syntax)}` the same items on every rank, with a zero where a rank has nothing"
+    key = made.definition and made.definition.key
+    statement = module.statement(made.syntax)
+    if (
+        key is None
+        or branch.orelse
+        or statement not in branch.body
+        or not edits.starts_line(module, branch)
+    ):
+        return Remedy(text)
+    dialect = Dialect.of(job, module)
+    zero = f"{module.quote(made.syntax)}[{module.quote(key)}] = {dialect.torch}.zeros((){dialect.device})"
+    step = (
+        edits.indent_of(module, statement).removeprefix(edits.indent_of(module, branch)) or "    "
+    )
+    return Remedy(text, (edits.after(module, branch, ["else:", step + zero]),))

@@ -1,0 +1,117 @@
+"""A forked child waits for a thread that the fork left behind.
+
+A fork copies one thread. If the parent has used OpenMP, as torch does for large operations on the CPU,
+the child's next such operation waits for a thread pool that is not there. A lock that another thread
+held at the fork stays locked for ever.
+"""
+
+import ast
+from collections.abc import Iterator
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.code import passes_through
+from whyhang.model.finding import Edit, Evidence, Finding, Kind
+from whyhang.model.process import Process
+from whyhang.source import edits
+
+KIND = Kind.FORK_UNSAFE
+
+
+def find(job: Case) -> Finding | None:
+    if not job.is_stalled:
+        return None
+    stranded = {
+        number: process
+        for number in job.holdups
+        for process in _suspects(job, number)
+        if _awaited(process)
+    }
+    if not stranded:
+        return None
+    number, child = next(iter(stranded.items()))
+    assert child.fork is not None
+    assert child.main_thread is not None
+    is_rank = child is job.ranks[number].process
+    span, stuck_at = (
+        describe.span_of(job, child.fork.stack),
+        describe.span_of(job, child.main_thread.stack),
+    )
+    subject = (
+        words.ranks_do(stranded, "waits")
+        if is_rank
+        else f"a forked child of {words.ranks(stranded)} waits"
+    )
+    return Finding(
+        kind=KIND,
+        culprits=tuple(stranded),
+        cause=span,
+        summary=f"{subject} for {_awaited(child)} that did not survive the fork",
+        fix=_fix(child),
+        edits=tuple(_spawn_instead(job, child)),
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, "forks here")
+            + describe.excerpt(job, stuck_at, "the child never gets past this"),
+            why=_why(child),
+        ),
+    )
+
+
+def _suspects(job: Case, number: int) -> list[Process]:
+    """The rank, and its children if it waits for one. An idle loader worker waits on a pipe."""
+    return [job.ranks[number].process, *job.children(number)]
+
+
+def _awaited(process: Process) -> str:
+    thread = process.main_thread
+    if not process.alive or process.fork is None or thread is None or not thread.waits_for_sibling:
+        return ""
+    if thread.native_library.startswith("libgomp"):
+        return "OpenMP threads"
+    alone = not any(other is not thread and not _is_feeder(other.name) for other in process.threads)
+    return "a thread" if alone and process.fork.lost_threads else ""
+
+
+def _is_feeder(name: str) -> bool:
+    return name == "QueueFeederThread"
+
+
+def _why(child: Process) -> str:
+    if _awaited(child) == "OpenMP threads":
+        return (
+            "the parent ran a large tensor operation before it forked, which started OpenMP's thread pool. "
+            "A fork copies the pool's records but not its threads, and the child is parked in libgomp"
+        )
+    return (
+        "the child waits for a lock, a queue or a result that only one of its own threads could give it, "
+        "and it has no other: a fork does not copy the parent's"
+    )
+
+
+def _fix(child: Process) -> str:
+    assert child.fork is not None
+    if passes_through(child.fork.stack, "torch/utils/data/dataloader.py"):
+        return (
+            "make that lock, thread or pool inside the worker, on first use, or start the workers afresh with "
+            '`DataLoader(..., multiprocessing_context="spawn")`'
+        )
+    return (
+        'start the processes with "spawn" in place of "fork". Their function must then be in a file, not a '
+        "notebook cell, and tensors passed to it are shared between them, so build or copy the model inside it"
+    )
+
+
+def _spawn_instead(job: Case, child: Process) -> Iterator[Edit]:
+    assert child.fork is not None
+    path = job.locate(child.fork.stack)
+    if not path or passes_through(child.fork.stack, "torch/utils/data/dataloader.py"):
+        return
+    module = path[-1].function.module
+    for part in ast.walk(module.top.syntax):
+        if (
+            isinstance(part, ast.Constant)
+            and part.value == "fork"
+            and isinstance(module.parent(part), ast.Call | ast.keyword)
+        ):
+            yield edits.substitute(module, part, '"spawn"')

@@ -1,0 +1,70 @@
+"""No rank reported in, or some did not, so whyhang cannot vouch for the job.
+
+The probe reaches the ranks through `PYTHONPATH`, on this machine. Anything in between that drops the
+environment or starts the job elsewhere hides them.
+"""
+
+from whyhang.model import words
+from whyhang.model.events import Act, State
+from whyhang.model.finding import Blame, Finding, Kind, Severity
+from whyhang.model.snapshot import Snapshot, World
+
+KIND = Kind.NOT_WATCHED
+_IN_THE_SCRIPT = "put `whyhang run --` inside the batch script, before `torchrun` or `python`"
+_IN_THE_CONTAINER = (
+    "install whyhang in the container, and put `whyhang run --` before the command that runs there"
+)
+_BY_PROGRAM = {
+    **dict.fromkeys(("sbatch", "qsub", "bsub"), f"only queues the job: {_IN_THE_SCRIPT}"),
+    **dict.fromkeys(
+        ("docker", "podman", "kubectl", "singularity", "apptainer", "enroot"),
+        f"starts the job in a container: {_IN_THE_CONTAINER}",
+    ),
+    "ssh": "starts the job on another machine: put `whyhang run --` before the command that runs there",
+    "sudo": "drops the environment: put `whyhang run --` after it",
+}
+_ANYWHERE = (
+    "put `whyhang run --` directly before `torchrun` or `python`: inside any batch script, container or "
+    "shell script that sets PYTHONPATH. Drop Python's -I, -E and -S flags, which keep the probe out"
+)
+
+
+def find_for_job(snapshot: Snapshot, *, saw_torch: bool) -> Finding:
+    if snapshot.program in _BY_PROGRAM:
+        fix = f"`{snapshot.program}` {_BY_PROGRAM[snapshot.program]}"
+    elif saw_torch:
+        fix = f"a process imported torch, but none was seen to call init_process_group. If one did, {_ANYWHERE}"
+    else:
+        fix = _ANYWHERE
+    return _warning("no rank reported in, so nothing was checked", fix)
+
+
+def find_for_world(world: World) -> Finding | None:
+    forming = any(
+        e.act is Act.INIT and e.state is not State.DONE for r in world.ranks for e in r.events[:1]
+    )
+    silent = set(range(world.size)) - {rank.number for rank in world.ranks}
+    if silent and world.ranks and not forming:
+        fix = f"if they run on other nodes, whyhang there reports on them. Otherwise {_ANYWHERE}"
+        return _warning(
+            f"{words.ranks(silent)} of {world.size} did not report in, and went unchecked",
+            fix,
+            world.index,
+        )
+    if blind := [rank.number for rank in world.ranks if rank.blind]:
+        fix = "see that rank's line beginning with `whyhang:` for the reason, such as a full disk"
+        return _warning(
+            f"the probe stopped watching the collectives of {words.ranks(blind)}", fix, world.index
+        )
+    return None
+
+
+def _warning(summary: str, fix: str, world: int = 0) -> Finding:
+    return Finding(
+        kind=KIND,
+        severity=Severity.WARNING,
+        blame=Blame.LAUNCH,
+        world=world,
+        summary=summary,
+        fix=fix,
+    )

@@ -1,0 +1,113 @@
+"""A rank exited or was killed while others need it.
+
+The others wait for it, or fail with "Connection closed by peer", and the launcher often blames them.
+"""
+
+import signal
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.waits import is_gone
+from whyhang.model import words
+from whyhang.model.events import Act, State
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Process
+from whyhang.model.snapshot import Rank
+
+KIND = Kind.RANK_DIED
+
+
+def find(job: Case) -> Finding | None:
+    if not job.in_trouble:
+        return None
+    dead = _needed_and_gone(job) or _dead_before_init(job)
+    if not dead:
+        return None
+    # A launcher ends the others when one dies, so those with an error of their own come first.
+    raised = {number: rank for number, rank in dead.items() if rank.process.fatal}
+    dead = raised or dead
+    first = min(
+        dead.values(), key=lambda rank: rank.process.fatal.time if rank.process.fatal else 0
+    )
+    culprits = [
+        number for number, rank in dead.items() if _fate(rank.process) == _fate(first.process)
+    ]
+    error = first.process.fatal
+    last = first.events[-1] if first.events else None
+    span = describe.span_of(job, error.stack if error else last.stack if last else ())
+    label = f"raised {error.type}" if error else "the last thing that it is known to have done"
+    waiting = (
+        describe.while_others_wait(job, culprits)
+        if first.events
+        else " before init_process_group, where the others wait for it"
+    )
+    return Finding(
+        kind=KIND,
+        blame=Blame.CODE
+        if error or first.process.exited_at is not None or first.process.alive
+        else Blame.UNKNOWN,
+        culprits=tuple(culprits),
+        cause=span,
+        summary=f"{words.ranks(culprits)} {_fate(first.process)}{waiting}",
+        fix=_fix(first.process),
+        evidence=Evidence(describe.excerpt(job, span, label), describe.table(job, culprits)),
+    )
+
+
+def _needed_and_gone(job: Case) -> dict[int, Rank]:
+    needed = {
+        number
+        for rank, wait in job.waits.items()
+        for number in wait.needs
+        if wait.event.state is not State.TIMED_OUT and number in job.ranks and is_gone(job.ranks[number])
+        # If the waiter is dead too, it must have outlived the other, or it proves nothing.
+        and (job.ranks[rank].process.alive or wait.event.state is State.FAILED or job.ranks[number].process.fatal)
+    }  # fmt: skip
+    roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
+    return {number: job.ranks[number] for number in sorted(roots)}
+
+
+def _dead_before_init(job: Case) -> dict[int, Rank]:
+    """Such a process never became a rank, so only its environment tells which it was to be."""
+    if not any(job.open_event(number, Act.INIT) for number in job.ranks):
+        return {}
+    port = {rank.process.settings.get("MASTER_PORT") for rank in job.ranks.values()}
+    meant = {
+        int(other.settings["RANK"]): other
+        for other in job.snapshot.others
+        if other.settings.get("RANK", "").isdecimal() and other.settings.get("MASTER_PORT") in port
+    }
+    return {
+        n: Rank(n, process)
+        for n, process in meant.items()
+        if n not in job.ranks and not process.alive
+    }
+
+
+def _fate(process: Process) -> str:
+    if process.fatal:
+        return f"died of {process.fatal.type}"
+    if process.alive:
+        return "left the group"
+    if process.exit_status is not None and process.exit_status < 0:
+        number = -process.exit_status
+        return f"was killed by {signal.Signals(number).name if number in iter(signal.Signals) else number}"
+    if process.exited_at is not None or process.exit_status is not None:
+        return f"exited with status {process.exit_status}" if process.exit_status else "exited"
+    return "was killed"
+
+
+def _fix(process: Process) -> str:
+    if process.fatal:
+        return (
+            f"mend that {process.fatal.type}; its traceback is in that rank's own output, and what the "
+            "other ranks print is only the effect"
+        )
+    if process.alive or process.exited_at is not None or (process.exit_status or -1) >= 0:
+        return "keep every rank in the job until the last collective; if one has to stop, have all stop together"
+    if process.exit_status in (None, -signal.SIGKILL):
+        return (
+            "find out what killed it. A sudden SIGKILL is most often the kernel or the scheduler enforcing a "
+            "memory limit: see `dmesg -T | grep -i 'killed process'`, and use smaller batches or fewer loader workers"
+        )
+    return "run the job again with PYTHONFAULTHANDLER=1, which prints the line at which a process crashes"

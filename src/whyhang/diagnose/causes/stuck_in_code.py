@@ -1,0 +1,96 @@
+"""A rank is blocked or spinning outside any collective: in a hook, a native call, a lock or I/O.
+
+The other ranks wait for it in their next collective, which is where a timeout would blame them.
+"""
+
+from collections.abc import Iterator
+
+from whyhang.diagnose import describe, holdup
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.code import passes_through, user_frame
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Activity, Process, Thread
+
+KIND = Kind.STUCK_IN_CODE
+
+
+def find(job: Case) -> Finding | None:
+    threads = {number: thread for number in job.holdups if (thread := _stuck_thread(job, number))}
+    if not threads or not job.in_trouble:
+        return _before_any_rank(job)
+    places = describe.by_behaviour(threads, lambda number: user_frame(threads[number].stack))
+    # Ranks that poll for another, in a file or a store, are likelier to be many than the one that they await.
+    culprits = min(
+        places, key=lambda ranks: (threads[ranks[0]].activity is Activity.SLEEPING, len(ranks))
+    )
+    subject = (
+        words.ranks_do(culprits, "is", "are")
+        if job.is_stalled
+        else words.ranks_do(culprits, "was", "were")
+    )
+    return _finding(job, subject, culprits, job.ranks[culprits[0]].process, threads[culprits[0]])
+
+
+def _stuck_thread(job: Case, number: int) -> Thread | None:
+    thread = job.working_thread(number)
+    is_there = (
+        job.ranks[number].process.alive if job.is_stalled else holdup.others_timed_out(job, number)
+    )
+    return thread if thread and is_there and user_frame(thread.stack) else None
+
+
+def _before_any_rank(job: Case) -> Finding | None:
+    """A script that has yet to start or to become a rank."""
+    if not job.is_stalled or job.ranks:
+        return None
+    parents = {process.parent for process in job.snapshot.others if process.alive}
+    for process in job.snapshot.others:
+        thread = process.main_thread
+        if process.alive and process.pid not in parents and thread and user_frame(thread.stack):
+            if thread.activity is not Activity.CHILD:
+                return _finding(job, f"process {process.pid} is", [], process, thread)
+    return None
+
+
+def _finding(
+    job: Case, subject: str, culprits: list[int], process: Process, thread: Thread
+) -> Finding:
+    frame = user_frame(thread.stack)
+    assert frame is not None
+    span = describe.span_of(job, thread.stack)
+    in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
+    where = "the script" if frame.function == "<module>" else f"`{frame.function}`"
+    context = ", called by autograd," if in_backward and not _is_in_the_engine(thread) else ""
+    lead = holdup.lead(job, process, thread)
+    waiting = describe.while_others_wait(job, culprits)
+    return Finding(
+        kind=KIND,
+        blame=Blame.UNKNOWN if thread.activity is Activity.DISK else Blame.CODE,
+        culprits=tuple(culprits),
+        cause=span,
+        summary=f"{subject} stuck in {where}{context if waiting else context.rstrip(',')}{waiting}",
+        fix=lead.fix,
+        edits=lead.edits,
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, holdup.doing(process, thread)) + lead.excerpts,
+            table=describe.table(job, culprits),
+            why=lead.why,
+            notes=(
+                f"reached through {describe.callers(job, thread.stack)}",
+                *_other_threads(job, process, thread),
+            ),
+        ),
+    )
+
+
+def _is_in_the_engine(thread: Thread) -> bool:
+    return bool(thread.stack) and thread.stack[-1].is_in("torch/autograd/graph.py")
+
+
+def _other_threads(job: Case, process: Process, stuck: Thread) -> Iterator[str]:
+    others = [
+        thread for thread in process.threads if thread is not stuck and user_frame(thread.stack)
+    ]
+    for thread in others[:3]:
+        yield f"its thread {thread.name or thread.id} {holdup.doing(process, thread)} at {describe.site(job, thread.stack)}"

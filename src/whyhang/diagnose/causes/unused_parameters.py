@@ -1,0 +1,169 @@
+"""DDP waits for gradients that a rank never made.
+
+DDP reduces a bucket once all of its parameters have a gradient. If a rank's loss leaves some out, as
+when a batch skips a head, that rank's backward returns without reducing, and the others wait in theirs.
+"""
+
+import ast
+import os
+from collections.abc import Iterator
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.events import Act, Unused
+from whyhang.model.finding import Edit, Evidence, Finding, Kind
+from whyhang.model.snapshot import Rank
+from whyhang.source import edits
+from whyhang.source.flow import Node, Role, spelling
+from whyhang.source.module import Function
+from whyhang.source.origins import Trail, trace_branch
+
+KIND = Kind.UNUSED_PARAMETERS
+
+
+def find(job: Case) -> Finding | None:
+    lacking = {number: unused for number, rank in job.ranks.items() if (unused := _left_out(rank))}
+    if not lacking or not job.in_trouble or not _has_stopped_them(job, lacking):
+        return None
+    unused = next(iter(lacking.values()))
+    names = words.listed(f"`{name}`" for name in _modules(unused)) or "some parameters"
+    wrapped = describe.span_of(job, unused.wrapped_at)
+    skipped = max(
+        _skipping_branches(job, unused), key=lambda found: found[2] is not None, default=None
+    )
+    span, label, trail = wrapped, "DDP expects a gradient for every parameter", None
+    if skipped is not None:
+        function, branch, trail = skipped
+        span, label = (
+            function.module.span(branch.test or function.syntax),
+            f"kept {names} out of the loss on {words.ranks(lacking)}",
+        )
+    waiting = job.waiting_for(lacking) or [n for n in job.waits if n not in lacking]
+    tail = (
+        f", which {words.ranks_do(waiting, 'waits' if job.is_stalled else 'waited')} to average"
+        if waiting
+        else ""
+    )
+    listed = words.listed((parameter.name for parameter in unused.parameters), 6)
+    return Finding(
+        kind=KIND,
+        culprits=tuple(lacking),
+        cause=span,
+        summary=f"{words.ranks(lacking)} made no gradient for {names}{tail}",
+        fix=_fix(unused),
+        edits=tuple(_search_for_unused(job, unused)),
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, label, below=1 if skipped else 0),
+            table=describe.table(job, lacking),
+            why=describe.why(job, "the test", trail),
+            notes=(f"{words.amount(unused.count, 'parameter')} without a gradient: {listed}",)
+            if listed
+            else (),
+        ),
+    )
+
+
+def _left_out(rank: Rank) -> Unused | None:
+    """From its last backward only: an earlier one may have been the first of two for one forward."""
+    recent = next((e for e in reversed(rank.events) if e.act in (Act.UNUSED, Act.BACKWARD)), None)
+    return recent.unused if recent else None
+
+
+def _has_stopped_them(job: Case, lacking: dict[int, Unused]) -> bool:
+    """Else the rank is between two backward passes, and held up by something else."""
+    for number in lacking:
+        process = job.ranks[number].process
+        refused = (
+            process.fatal is not None and describe.purpose(process.fatal.stack) == "DDP's forward"
+        )
+        if (
+            refused
+            or number in job.waits
+            or job.mismatch
+            or process.exited_at is not None
+            and not process.fatal
+        ):
+            return True
+    return False
+
+
+def _modules(unused: Unused) -> list[str]:
+    """The parameters' owners: `head` for `head.0.weight` and `head.2.bias`."""
+    paths = [parameter.name.split(".") for parameter in unused.parameters]
+    groups = {path[0]: [other for other in paths if other[0] == path[0]] for path in paths}
+    return [".".join(os.path.commonprefix(group)) for group in groups.values()]  # type: ignore[arg-type]
+
+
+def _skipping_branches(job: Case, unused: Unused) -> Iterator[tuple[Function, Node, Trail | None]]:
+    """The branches that every use of an unused module is under, or else every use of its output."""
+    owners = dict.fromkeys(
+        owner for parameter in unused.parameters for owner in reversed(parameter.owners)
+    )
+    for owner in owners:
+        module = job.project.modules.get(owner.file)
+        forward = module and module.function_at(owner.line, "forward")
+        if module is None or forward is None:
+            continue
+        methods = [f for f in module.functions if f.owner is forward.owner and f.name != "__init__"]
+        uses = [
+            (f, part)
+            for f in methods
+            for part in f.parts
+            if spelling(part) == f"self.{owner.attribute}"
+        ]
+        for function, use in uses:
+            yield from _guards(job, function, use, depth=0)
+    for owner in owners:
+        yield from _guards_of_output(job, owner.file, owner.attribute)
+
+
+def _guards(
+    job: Case, function: Function, use: ast.AST, depth: int
+) -> Iterator[tuple[Function, Node, Trail | None]]:
+    for branch, _ in function.flow.guards(function.node_of(use)):
+        trail = trace_branch(job.project, branch, function)
+        if trail is not None or branch.role is Role.TEST:
+            yield function, branch, trail
+    if function.name != "forward" and depth < 3:
+        for caller, call in job.project.callers(function):
+            yield from _guards(job, caller, call, depth + 1)
+
+
+def _guards_of_output(
+    job: Case, file: str, attribute: str
+) -> Iterator[tuple[Function, Node, Trail | None]]:
+    module = job.project.modules.get(file)
+    for function in module.functions if module else ():
+        for statement in function.parts:
+            if isinstance(statement, ast.Assign) and any(
+                spelling(p) == f"self.{attribute}" for p in ast.walk(statement.value)
+            ):
+                names = {spelling(target) for target in statement.targets}
+                reads = [
+                    p
+                    for p in function.parts
+                    if isinstance(p, ast.Name) and p.id in names and isinstance(p.ctx, ast.Load)
+                ]
+                for read in reads:
+                    yield from (
+                        found for found in _guards(job, function, read, depth=3) if found[2]
+                    )
+
+
+def _fix(unused: Unused) -> str:
+    if unused.searched:
+        return (
+            "DDP already looks for parameters that the model's output does not use, so the loss must "
+            "leave out part of that output. Keep every part in the loss, if only as `loss + 0 * part.sum()`"
+        )
+    return "have DDP look for unused parameters in each step, with `find_unused_parameters=True`"
+
+
+def _search_for_unused(job: Case, unused: Unused) -> Iterator[Edit]:
+    path = job.locate(unused.wrapped_at)
+    call = path[-1].node.syntax if path else None
+    if isinstance(call, ast.Call) and not unused.searched:
+        module = path[-1].function.module
+        if module.resolve(call.func).endswith("DistributedDataParallel"):
+            yield edits.with_keyword(module, call, "find_unused_parameters", "True")

@@ -1,0 +1,79 @@
+"""Ranks wait on each other, through send and recv or through several groups.
+
+Each call could pair if its peer got that far, but the peer is blocked in a call of its own.
+"""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.finding import Evidence, Finding, Kind
+
+KIND = Kind.WAIT_CYCLE
+_MOST_LINKS = 4
+
+
+def find(job: Case) -> Finding | None:
+    if not job.in_trouble:
+        return None
+    cycle = _on_cycles(job)
+    if not cycle:
+        return None
+    waits = [job.waits[number] for number in cycle]
+    ops = sorted({wait.call.op for wait in waits})
+    sites = sorted(
+        describe.by_behaviour(cycle, lambda n: describe.span_of(job, job.waits[n].event.stack)),
+        key=len,
+    )
+    spans = [describe.span_of(job, job.waits[ranks[0]].event.stack) for ranks in sites]
+    links = [f"rank {n} waits for {words.ranks(job.waits[n].needs)}{_group(job, n)}" for n in cycle]
+    return Finding(
+        kind=KIND,
+        culprits=tuple(cycle),
+        cause=spans[0],
+        summary=f"{words.ranks(cycle)} wait for each other in {words.listed(ops)}",
+        fix=_fix(ops, {wait.call.tag for wait in waits}),
+        evidence=Evidence(
+            excerpts=tuple(
+                excerpt
+                for ranks, span in zip(sites[:2], spans, strict=False)
+                for excerpt in describe.excerpt(job, span, f"{words.ranks_do(ranks, 'waits')} here")
+            ),
+            table=describe.table(job, cycle),
+            why="; ".join(links[:_MOST_LINKS]) + ("; and so on" if links[_MOST_LINKS:] else ""),
+        ),
+    )
+
+
+def _on_cycles(job: Case) -> list[int]:
+    """Drops the ranks that wait for nobody who waits, and those that nobody waits for."""
+    ranks = {number for number in job.waits if not job.deadlocked or number in job.deadlocked}
+    while True:
+        needed = {peer for number in ranks for peer in job.waits[number].needs}
+        kept = {number for number in ranks & needed if job.waits[number].needs & ranks}
+        if kept == ranks:
+            return sorted(ranks)
+        ranks = kept
+
+
+def _group(job: Case, number: int) -> str:
+    lane = job.waits[number].call.lane
+    if lane.is_pairwise:
+        return ""
+    if len(lane.members) == job.world.size and lane.index == 0:
+        return " in the default group"
+    made = lane.index + (len(lane.members) < job.world.size)
+    return f" in group {made} of {words.ranks(lane.members)}"
+
+
+def _fix(ops: list[str], tags: set[int]) -> str:
+    if ops == ["recv", "send"] and len(tags) > 1:
+        return "a send meets only a recv with the same tag: use the same tags, in the same order, at both ends"
+    if set(ops) <= {"send", "recv"}:
+        return (
+            "a blocking send or recv returns only when its peer makes the matching call. Start both "
+            "before waiting for either:\n"
+            "    ops = [dist.P2POp(dist.isend, mine, to), dist.P2POp(dist.irecv, theirs, source)]\n"
+            "    for work in dist.batch_isend_irecv(ops):\n"
+            "        work.wait()"
+        )
+    return "make these calls in one fixed order on every rank, whatever the data or the rank"

@@ -1,0 +1,245 @@
+"""Words and excerpts for calls, places and ranks, shared by the causes."""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.pairing import ROOTED
+from whyhang.model import words
+from whyhang.model.code import (
+    Frame,
+    Span,
+    Stack,
+    below_user,
+    passes_through,
+    user_frame,
+    user_frames,
+)
+from whyhang.model.events import Act, Event, State
+from whyhang.model.finding import Excerpt, Row, Table
+from whyhang.source.flow import Role
+from whyhang.source.origins import Trail
+
+_LONGEST_QUOTE = 48
+_LONGEST_LINE = 240
+_MOST_COLUMNS = 4
+_DDP = "torch/nn/parallel/distributed.py"
+# What a call that the user never wrote is for, by a library function on its stack. First match wins.
+_PURPOSES = (
+    ("torch/distributed/algorithms/join.py", "__exit__", "join standing in"),
+    (_DDP, "_sync_module_buffers", "buffers"),
+    (_DDP, "__init__", "DDP's set-up"),
+    ("torch/nn/modules/_functions.py", "forward", "SyncBatchNorm"),
+    ("torch/autograd/graph.py", "_engine_run_backward", "gradients"),
+    (_DDP, "_pre_forward", "DDP's forward"),
+    ("torch/distributed/fsdp/", "", "FSDP"),
+    ("torch/distributed/checkpoint/", "", "checkpoint"),
+    ("torchmetrics/", "", "metric"),
+)
+
+
+def file(job: Job, path: str) -> str:
+    folder = job.snapshot.folder
+    return path.removeprefix(os.path.join(folder, "")) if folder else path
+
+
+def place(job: Job, at: Span | Frame) -> str:
+    library = at.library if isinstance(at, Frame) else None
+    return f"{library or file(job, at.file)}:{at.line}"
+
+
+def span_of(job: Job, stack: Stack, inside: str = "") -> Span | None:
+    """The user's innermost line, narrowed to the call that it is making if that can be told."""
+    frame = user_frame(stack)
+    if frame is None:
+        return None
+    path = job.locate(stack[: len(stack) - len(below_user(stack)) + 1], inside)
+    if not path or path[-1].function.module.file != frame.file:
+        return frame.span
+    node, module = path[-1].node, path[-1].function.module
+    if node.role is Role.CALL and node.syntax and module.span(node.syntax).line <= frame.line:
+        span = module.span(node.syntax)
+        return span if span.line == frame.line else Span(frame.file, frame.line)
+    return Span(frame.file, frame.line)
+
+
+def excerpt(job: Job, span: Span | None, label: str, *, below: int = 0) -> tuple[Excerpt, ...]:
+    """The line with the one above it, and `below` more; nothing if there is no source for it."""
+    text = job.snapshot.sources.get(span.file, "") if span else ""
+    lines = text.split("\n")
+    if span is None or not text or not 0 < span.line <= len(lines):
+        return ()
+    line = lines[span.line - 1]
+    start, end = len(line) - len(line.lstrip()), len(line.rstrip())
+    if span.column is not None:
+        start = len(line.encode()[: span.column].decode(errors="ignore"))
+    if span.end_column is not None and span.end_line == span.line:
+        end = len(line.encode()[: span.end_column].decode(errors="ignore"))
+    first = span.line - (span.line > 1 and bool(lines[span.line - 2].strip()))
+    module = job.project.modules.get(span.file)
+    function = module.function_at(span.line).name if module else ""
+    shown = tuple(each[:_LONGEST_LINE] for each in lines[first - 1 : span.line + below])
+    start, end = min(start, _LONGEST_LINE - 1), min(end, _LONGEST_LINE)
+    return (Excerpt(file(job, span.file), function, first, shown, span.line, start, end, label),)
+
+
+def shorten(code: str) -> str:
+    return code if len(code) <= _LONGEST_QUOTE else code[: _LONGEST_QUOTE - 3] + "..."
+
+
+def code(job: Job, stack: Stack) -> str:
+    """The user's innermost call in brief, such as `DDP(...)` or `backward()`; empty if unknown."""
+    path = job.locate(stack[: len(stack) - len(below_user(stack)) + 1])
+    call = path[-1].node.syntax if path else None
+    if not isinstance(call, ast.Call):
+        return ""
+    called = path[-1].function.module.quote(call.func)
+    if isinstance(call.func, ast.Attribute) and ("(" in called or len(called) > _LONGEST_QUOTE):
+        called = call.func.attr
+    return f"{shorten(called)}({'...' if call.args or call.keywords else ''})"
+
+
+def site(job: Job, stack: Stack) -> str:
+    """`DDP(...), train.py:32`."""
+    frame = user_frame(stack) or (stack[-1] if stack else None)
+    if frame is None:
+        return "an unknown line"
+    return f"{code(job, stack) or frame.function}, {place(job, frame)}"
+
+
+def callers(job: Job, stack: Stack) -> str:
+    """`main (train.py:54) > backward (train.py:24)`."""
+    frames = [frame for frame in user_frames(stack) if frame.function != "<module>"] or user_frames(
+        stack
+    )
+    return " > ".join(f"{frame.function} ({place(job, frame)})" for frame in frames[-5:])
+
+
+def purpose(stack: Stack) -> str:
+    for library, function, meaning in _PURPOSES:
+        if passes_through(below_user(stack), library, *filter(None, [function])):
+            return meaning
+    return ""
+
+
+def call(event: Event) -> str:
+    """`all_reduce of 9 float32 (gradients)`."""
+    made = event.call
+    if made is None:
+        return {Act.INIT: "init_process_group", Act.DESTROY: "destroy_process_group"}.get(
+            event.act, event.act.value
+        )
+    text = made.op
+    if made.dtype and "barrier" not in made.op:
+        text += f" of {made.elements:,} {made.dtype}"
+    if made.reduce_op not in ("", "SUM"):
+        text += f" with {made.reduce_op}"
+    if made.op in ROOTED or made.lane.is_pairwise:
+        way = "from" if made.op in ("broadcast", "scatter", "recv") else "to"
+        text += f" {way} {f'rank {made.peer}' if made.peer >= 0 else 'any rank'}"
+    if made.tag:
+        text += f", tag {made.tag}"
+    return f"{text} ({purpose(event.stack)})" if purpose(event.stack) else text
+
+
+def standing(job: Job, number: int) -> tuple[str, str]:
+    """Where the rank is, or was last, and what it is doing there."""
+    rank = job.ranks[number]
+    mismatched = job.mismatch.events.get(number) if job.mismatch else None
+    event = mismatched or (job.waits[number].event if number in job.waits else None)
+    if event is not None:
+        return site(job, event.stack), call(event)
+    last, thread = rank.events[-1] if rank.events else None, job.working_thread(number)
+    if last and last.act in (Act.INIT, Act.DESTROY) and last.state is State.ENTERED:
+        return site(job, last.stack), call(last)
+    if rank.process.alive and thread and user_frame(thread.stack):
+        return site(job, thread.stack), "no collective"
+    if last and last.act is Act.DESTROY:
+        return site(job, last.stack), "none: it has left the group"
+    if rank.process.alive:
+        return "an unknown line", "no collective"
+    return f"after {site(job, last.stack)}" if last else "an unknown line", "none: it has ended"
+
+
+def standing_rows(job: Job, sides: Iterable[Iterable[int]]) -> list[Row]:
+    described = [[standing(job, number) for number in side] for side in sides]
+    return [
+        Row(
+            label,
+            tuple(words.listed(dict.fromkeys(each[at] for each in side), 2) for side in described),
+        )
+        for at, label in enumerate(
+            ("is at", "waits in") if job.is_stalled else ("was at", "called")
+        )
+    ]
+
+
+def by_behaviour(numbers: Iterable[int], behaviour: Callable[[int], object]) -> list[list[int]]:
+    groups: dict[object, list[int]] = {}
+    for number in sorted(numbers):
+        groups.setdefault(behaviour(number), []).append(number)
+    return list(groups.values())
+
+
+def table(job: Job, culprits: Iterable[int] = ()) -> Table | None:
+    """Where every rank stands, the culprits first."""
+    guilty = set(culprits)
+    sides = by_behaviour(job.ranks, lambda number: (number in guilty, standing(job, number)))
+    sides.sort(key=lambda side: (side[0] not in guilty, -len(side)))
+    if len(sides) > _MOST_COLUMNS:
+        sides[_MOST_COLUMNS - 1 :] = [
+            [number for side in sides[_MOST_COLUMNS - 1 :] for number in side]
+        ]
+    return (
+        Table(tuple(map(words.ranks, sides)), tuple(standing_rows(job, sides))) if sides else None
+    )
+
+
+def while_others_wait(job: Job, culprits: Iterable[int]) -> str:
+    """The end of a summary: ` while rank 1 waits for it in all_reduce`, or nothing."""
+    guilty = list(culprits)
+    waiting = job.waiting_for(guilty)
+    if not waiting:
+        return ""
+    ops = {job.waits[number].call.op for number in waiting}
+    verb = words.ranks_do(waiting, "waits") if job.is_stalled else f"{words.ranks(waiting)} waited"
+    return f" while {verb} for {'it' if len(guilty) == 1 else 'them'}" + (
+        f" in {ops.pop()}" if len(ops) == 1 else ""
+    )
+
+
+def why(job: Job, subject: str, trail: Trail | None) -> str:
+    """`bad_epochs depends on val_loss (train.py:37), and that on DataLoader(...), which ...`."""
+    if trail is None:
+        return ""
+    named: dict[str, str] = {}
+    for hop in trail.hops:
+        if hop.definition is not None:
+            module = hop.function.module
+            named.setdefault(module.quote(hop.syntax), place(job, module.span(hop.syntax)))
+    module, source = trail.source.function.module, trail.source.syntax
+    origin = (
+        f"{module.quote(source.func)}(...)"
+        if isinstance(source, ast.Call) and source.args
+        else module.quote(source)
+    )
+    named.pop(origin, None)
+    steps = [f"`{name}` ({at})" for name, at in named.items()]
+    steps = [*steps[:3], f"`{shorten(origin)}` ({place(job, module.span(source))})"]
+    chain = f"{subject} depends on {steps[0]}"
+    if len(steps) > 1:
+        chain += (
+            f", and through {words.listed(steps[1:-1])} on {steps[-1]}"
+            if steps[2:]
+            else f", and that on {steps[1]}"
+        )
+    return f"{chain}, which {trail.origin.value}"
+
+
+def relative(job: Job, span: Span | None) -> Span | None:
+    return span and replace(span, file=file(job, span.file))

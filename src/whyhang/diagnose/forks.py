@@ -1,0 +1,284 @@
+"""Weighs the branches that could have sent two ranks different ways from one point."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.segments import Hop, Mark
+from whyhang.model.code import below_user, user_frames
+from whyhang.model.events import Act, State
+from whyhang.source import evaluate
+from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role
+from whyhang.source.knowledge import Origin
+from whyhang.source.locate import Path, Point
+from whyhang.source.origins import Trail, trace_branch
+from whyhang.source.routes import Leg, Map, Route
+
+# How much each kind of support counts. Only their order matters.
+_SEEN, _TRACED, _TRACED_TO_CHANCE, _CAUGHT, _HINT = 8, 6, 4, 7, 1
+_ENOUGH = 2
+
+
+class Deed(Enum):
+    """What the culprit did at the branch."""
+
+    LEFT_LOOP = auto()
+    RAN_OUT = auto()
+    EXTRA_CALL = auto()
+    SKIPPED = auto()
+    CAUGHT = auto()
+    OTHER_CALL = auto()  # both ways make calls, so neither rank is to blame for taking its own
+
+
+@dataclass(frozen=True)
+class Walker:
+    rank: int
+    hop: Hop
+
+
+@dataclass(frozen=True)
+class Fork:
+    path: Path  # to the branch or the handler
+    deed: Deed
+    culprit: Walker
+    other: Walker
+    culprit_edge: int = TAKEN
+    trail: Trail | None = None
+    seen: bool = False  # captured values, batch counts or the rank's number bear it out
+    support: int = 0
+    jump: ast.stmt | None = None  # the break, continue or return that the culprit took
+
+    @property
+    def point(self) -> Point:
+        return self.path[-1]
+
+
+class Forks:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        marks = {Mark.of(event) for rank in job.ranks.values() for event in rank.events}
+        paths = {mark: self._path(mark) for mark in marks}
+        self._map = Map(
+            filter(None, paths.values()), (paths[m] for m in marks if m.act is Act.CALL)
+        )
+        self._routes: dict[Leg, Route | None] = {}
+
+    def best(self, one: Walker, other: Walker) -> Fork | None:
+        forks = [fork for fork in self._all(one, other) if fork.support >= _ENOUGH]
+        # Of equals, the one nearest to the jump or the call.
+        return max(
+            forks,
+            key=lambda fork: (fork.support, len(fork.path), _line(fork.point.node)),
+            default=None,
+        )
+
+    def _all(self, one: Walker, other: Walker) -> Iterator[Fork]:
+        mine, theirs = self._route(one.hop), self._route(other.hop)
+        if mine is None or theirs is None:
+            return
+        for path, edges in mine.turns.items():
+            others = theirs.turns.get(path)
+            if edges and others and edges != others:
+                edge = min(edges) if len(edges) == 1 else 1 - min(others)
+                if fork := self._weigh(
+                    path, {edge: one, 1 - edge: other}, len(edges) == len(others)
+                ):
+                    yield fork
+        for walker, route, peer, peers in ((one, mine, other, theirs), (other, theirs, one, mine)):
+            for path in route.handlers:
+                if path not in peers.handlers and isinstance(
+                    path[-1].node.syntax, ast.ExceptHandler | ast.With
+                ):
+                    yield Fork(
+                        path,
+                        Deed.CAUGHT,
+                        walker,
+                        peer,
+                        support=_CAUGHT + _has_raised(walker.hop) * _SEEN,
+                    )
+                    break
+
+    def _weigh(self, path: Path, walkers: dict[int, Walker], is_only_way: bool) -> Fork | None:
+        calls = [self._map.has_collective(path, edge) for edge in (TAKEN, NOT_TAKEN)]
+        point = path[-1]
+        if not any(calls) or any(self._is_ruled_out(point, *way) for way in walkers.items()):
+            return None
+        agreeing = (
+            self._loop_ends_differ(point, walkers)
+            if point.node.role is Role.LOOP
+            else self._agreeing(point, walkers)
+        )
+        if agreeing is None:
+            return None
+        callers = tuple(
+            (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
+        )
+        trail = trace_branch(self._job.project, point.node, point.function, callers)
+        traced = (
+            0 if trail is None else _TRACED_TO_CHANCE if trail.origin is Origin.RANDOM else _TRACED
+        )
+        seen = agreeing == len(walkers)
+        support = (
+            traced
+            + (_SEEN if seen else agreeing * _HINT)
+            + _HINT * (is_only_way + (not all(calls)))
+        )
+        if point.node.role is Role.LOOP and not (trail or seen):
+            support -= _HINT
+        deed, edge, jump = self._deed(path, walkers, calls, trail)
+        return Fork(path, deed, walkers[edge], walkers[1 - edge], edge, trail, seen, support, jump)
+
+    def _is_ruled_out(self, point: Point, edge: int, walker: Walker) -> bool:
+        """By a test on the rank alone, here or in a branch that leads here."""
+        known = self._job.known(walker.rank)
+        around = [
+            guard for guard in point.function.flow.guards(point.node) if guard[0] is not point.node
+        ]
+        return any(
+            evaluate.truth(self._job.project, branch.test, point.function, known)
+            is (way == NOT_TAKEN)
+            for branch, way in [(point.node, edge), *around]
+            if _is_condition(branch) and branch.test
+        )
+
+    def _agreeing(self, point: Point, walkers: dict[int, Walker]) -> int:
+        """How many ranks' values fit the way that they went, less those whose values do not."""
+        if not _is_condition(point.node) or point.node.test is None:
+            return 0
+        count = 0
+        for edge, walker in walkers.items():
+            known = self._job.known(walker.rank, point.function)
+            truth = evaluate.truth(self._job.project, point.node.test, point.function, known)
+            count += 0 if truth is None else 1 if truth is (edge == TAKEN) else -1
+        return count
+
+    def _loop_ends_differ(self, point: Point, walkers: dict[int, Walker]) -> int | None:
+        """Like `_agreeing`, or None if the loops are known to be equally long."""
+        stayer, leaver = (walkers[edge].hop[0].event for edge in (TAKEN, NOT_TAKEN))
+        if stayer and leaver and leaver.state is State.EXHAUSTED and stayer.stack == leaver.stack:
+            return len(walkers) if stayer.batch >= leaver.batch else None
+        assert point.node.test is not None
+        lengths = [
+            evaluate.length(
+                self._job.project,
+                point.node.test,
+                point.function,
+                self._job.known(rank, point.function),
+            )
+            for rank in (walkers[TAKEN].rank, walkers[NOT_TAKEN].rank)
+        ]
+        if lengths[0] is None or lengths[1] is None:
+            return 0
+        if lengths[0] == lengths[1]:
+            # Unless the loop is inside another, where the variable may be of a later turn by now.
+            return -1 if _loops_around(point)[1:] else None
+        return len(walkers) if lengths[0] > lengths[1] else 0
+
+    def _deed(
+        self, path: Path, walkers: dict[int, Walker], calls: list[bool], trail: Trail | None
+    ) -> tuple[Deed, int, ast.stmt | None]:
+        point = path[-1]
+        if point.node.role is Role.LOOP:
+            return Deed.RAN_OUT, NOT_TAKEN, None
+        if isinstance(point.node.syntax, ast.While):
+            return Deed.LEFT_LOOP, NOT_TAKEN, None
+        jumps = {edge: _jump(point, edge) for edge in walkers}
+        for edge, jump in jumps.items():
+            stays = [self._stays_in_loop(path, walkers[way]) for way in (edge, 1 - edge)]
+            leaves = (
+                jump is not None and not isinstance(jump, ast.Continue) and _loops_around(point)
+            )
+            if leaves and (stays == [False, True] or not calls[edge]):
+                return Deed.LEFT_LOOP, edge, jump
+        if all(calls):
+            return Deed.OTHER_CALL, TAKEN, None
+        calling = calls.index(True)
+        if trail and trail.origin is Origin.RANK:
+            return Deed.EXTRA_CALL, calling, jumps[1 - calling]
+        return Deed.SKIPPED, 1 - calling, jumps[1 - calling]
+
+    def _stays_in_loop(self, path: Path, walker: Walker) -> bool:
+        end, depth = self._path(walker.hop[1]), len(path) - 1
+        if (
+            len(end) <= depth
+            or end[:depth] != path[:depth]
+            or end[depth].function is not path[-1].function
+        ):
+            return False
+        return bool(set(_loops_around(path[-1])[:1]) & set(_loops_around(end[depth])))
+
+    def _path(self, mark: Mark) -> Path:
+        return self._job.locate(mark.stack, "__next__" if mark.act is Act.BATCH else "")
+
+    def _route(self, hop: Hop) -> Route | None:
+        start, end = hop
+        if end.stack and not self._path(end):
+            return None
+        leg = Leg(
+            self._path(start), self._path(end), _first_turn(start), _has_raised(hop), start != end
+        )
+        if leg not in self._routes:
+            self._routes[leg] = self._map.route(leg)
+        return self._routes[leg]
+
+
+def _first_turn(mark: Mark) -> int | None:
+    """A wrapper around a loader may read ahead, so only a plain loop is sure to follow its batches."""
+    is_plain = all(frame.is_in("tqdm/") for frame in below_user(mark.stack))
+    if mark.event is None or mark.act is not Act.BATCH or not is_plain:
+        return None
+    return {State.DONE: TAKEN, State.EXHAUSTED: NOT_TAKEN}.get(mark.event.state)
+
+
+def _has_raised(hop: Hop) -> bool:
+    start, end = hop
+    if start.event is not None and start.event.state.is_failure:
+        return True
+    callers = user_frames(start.stack)
+    return start.act is Act.FORWARD and user_frames(end.stack)[: len(callers)] != callers
+
+
+def _is_condition(branch: Node) -> bool:
+    return branch.role is Role.TEST and not isinstance(branch.syntax, ast.match_case)
+
+
+def _line(node: Node) -> int:
+    return int(getattr(node.test or node.syntax, "lineno", 0))
+
+
+def _loops_around(point: Point) -> list[ast.AST]:
+    """Innermost first, with the loop whose head this is."""
+    loops: list[ast.AST] = []
+    syntax = point.node.syntax
+    for part in (syntax, *point.function.module.ancestors(syntax)) if syntax else ():
+        if part is point.function.syntax:
+            break
+        if isinstance(part, ast.For | ast.AsyncFor | ast.While):
+            loops.append(part)
+    return loops
+
+
+def _jump(point: Point, edge: int) -> ast.stmt | None:
+    """The first statement that jumps, among those that only this edge leads to."""
+    flow = point.function.flow
+    own = flow.arm(point.node, edge) - flow.arm(point.node, 1 - edge)
+    block = point.node.syntax
+    inside = set(ast.walk(block)) if block else set()
+    jumps = [
+        node.syntax
+        for node in own
+        if isinstance(node.syntax, ast.stmt)
+        and (
+            node.role is Role.HALT or isinstance(node.syntax, ast.Break | ast.Continue | ast.Return)
+        )
+    ]
+    # `if go_on: continue` followed by `break` has its jump outside the statement.
+    nearby = [jump for jump in jumps if jump in inside] or (jumps if len(own) <= _FEW else [])
+    return min(nearby, key=lambda jump: jump.lineno, default=None)
+
+
+_FEW = 6

@@ -1,0 +1,136 @@
+"""What a thread that does not move is waiting for, and the best lead on why that never comes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.job import Job
+from whyhang.model.code import below_user, passes_through, user_frame
+from whyhang.model.events import State
+from whyhang.model.finding import Edit, Excerpt
+from whyhang.model.process import Activity, Process, Raised, Thread
+from whyhang.source import edits, locks
+
+_DOING = {
+    Activity.RUNNING: "is computing or spinning",
+    Activity.SLEEPING: "sleeps",
+    Activity.LOCK: "waits for a lock, a queue or a thread",
+    Activity.CHANNEL: "waits on a pipe, a socket or the terminal",
+    Activity.CHILD: "waits for a child process",
+    Activity.DISK: "waits for the disk or a network file system",
+    Activity.STOPPED: "has been stopped by a signal or a debugger",
+    Activity.UNKNOWN: "does not return",
+}
+_FIXES = {
+    Activity.RUNNING: "if this is a loop, check that its condition can change; if it is only slow, share the "
+    "work among the ranks, or do it before init_process_group",
+    Activity.SLEEPING: "check that what it waits for can still happen, and give the wait a deadline after which it raises",
+    Activity.LOCK: "check that whatever should release it does so on every path, errors included, and pass a "
+    "timeout, so that it raises where it now hangs",
+    Activity.CHANNEL: "check that the other end is alive and answers every request, and give the read a timeout",
+    Activity.CHILD: "find out why that process does not end, and wait for it with a timeout",
+    Activity.DISK: "check the mount that it reads from or writes to, for instance with `df` and `dmesg`",
+    Activity.STOPPED: "let it go on, with `kill -CONT` or from the debugger",
+    Activity.UNKNOWN: "find out why this call does not return, and give it a timeout",
+}
+
+
+@dataclass(frozen=True)
+class Lead:
+    fix: str
+    why: str = ""
+    excerpts: tuple[Excerpt, ...] = ()
+    edits: tuple[Edit, ...] = ()
+
+
+def doing(process: Process, thread: Thread) -> str:
+    if process.keeps_gil and not below_user(thread.stack):
+        action = "waits for a lock" if thread.activity is Activity.LOCK else _DOING[thread.activity]
+        return f"{action} in native code, and keeps the GIL"
+    return _DOING[thread.activity]
+
+
+def lead(job: Job, process: Process, thread: Thread) -> Lead:
+    return (
+        _kept_lock(job, thread)
+        or _dead_helper(job, process, thread)
+        or Lead(_FIXES[thread.activity])
+    )
+
+
+def others_timed_out(job: Job, number: int) -> bool:
+    return any(
+        number in wait.needs and wait.event.state is State.TIMED_OUT for wait in job.waits.values()
+    )
+
+
+def _kept_lock(job: Job, thread: Thread) -> Lead | None:
+    path = job.locate(thread.stack)
+    leak = locks.leak(path[-1].function) if path else None
+    if (
+        leak is None
+        or not 0 <= getattr(path[-1].node.syntax, "lineno", 0) - leak.acquire.lineno <= 2
+    ):
+        return None
+    module = path[-1].function.module
+    release = module.quote(leak.release)
+    changes = (
+        (edits.before(module, leak.exit, [release]),)
+        if edits.starts_line(module, leak.exit)
+        else ()
+    )
+    return Lead(
+        fix="release the lock on that way out too, or in a `finally`",
+        why=f"an earlier call can have left at line {leak.exit.lineno} with the lock still held",
+        excerpts=describe.excerpt(
+            job, module.span(leak.exit), f"leaves without `{describe.shorten(release)}`"
+        ),
+        edits=changes,
+    )
+
+
+def _dead_helper(job: Job, process: Process, thread: Thread) -> Lead | None:
+    """A thread, task or process that should have answered, and died instead."""
+    if thread.activity not in (Activity.LOCK, Activity.CHANNEL, Activity.SLEEPING):
+        return None
+    relatives = [
+        p for p in job.snapshot.others if p.pid == process.parent or p.parent == process.pid
+    ]
+    deaths = [
+        (error, owner)
+        for owner in (process, *relatives)
+        for error in owner.failures
+        if user_frame(error.stack)
+    ]
+    if not deaths:
+        return None
+    error, owner = max(deaths, key=lambda death: death[0].time)
+    frame = user_frame(error.stack)
+    assert frame is not None
+    whose = (
+        "this process"
+        if owner is process
+        else "its parent process"
+        if owner.pid == process.parent
+        else "a child process"
+    )
+    unseen = ", which its Future keeps from being printed" if error.ended == "task" else ""
+    return Lead(
+        fix=_mend_helper(error, thread),
+        why=f"`{frame.function}`, in {whose}, died of {error.type}{unseen}; it is probably what this waits for",
+        excerpts=describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}"),
+    )
+
+
+def _mend_helper(error: Raised, thread: Thread) -> str:
+    fix = f"mend that {error.type}, or catch it there and answer all the same"
+    is_scaled = any(
+        value.type == "GradScaler" for values in thread.values for value in values.values()
+    )
+    if is_scaled and passes_through(thread.stack, "torch/autograd/graph.py"):
+        fix += (
+            ". Under a GradScaler a gradient hook sees inf and NaN on the steps that overflow, so pass on "
+            "only the finite values: `grad[grad.isfinite()]`"
+        )
+    return fix

@@ -1,0 +1,189 @@
+"""Why the ranks parted: the branch, the loop or the handler at which they went different ways."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.segments import History, Segment, divergences
+from whyhang.model.code import passes_through
+from whyhang.model.events import Act, Carries, Lane
+
+# Each bounds the time spent on a job whose ranks differ in many harmless ways.
+_MOST_BEHAVIOURS = 6
+_MOST_DIVERGENCES = 12
+_MOST_LOOKS_BACK = 40
+
+
+@dataclass(frozen=True)
+class Parting:
+    fork: Fork
+    culprits: tuple[int, ...]
+    others: tuple[int, ...]
+    calls_ago: int = 0  # how many collectives paired up wrongly before anything stopped
+
+
+def find(job: Job) -> Parting | None:
+    forks = None
+    for lane, position in _conflicts(job):
+        forks = forks or Forks(job)
+        if parting := _Search(job, forks, lane).at(position):
+            return parting
+    return None
+
+
+def _conflicts(job: Job) -> list[tuple[Lane, int]]:
+    """The places where the ranks' calls stop pairing, the most telling first."""
+    if job.mismatch is not None:
+        return [(job.mismatch.lane, job.mismatch.position)]
+    waits = [wait for wait in job.waits.values() if wait.needs and job.in_trouble]
+    waits.sort(key=lambda wait: wait.event.time)
+    found = []
+    for wait in waits:
+        lane = wait.call.lane
+        if lane.carries is not Carries.COLLECTIVES:
+            # These have no history of their own, so the last call that the same ranks shared will do.
+            shared = [each for each in job.pairing.lanes if set(each.members) >= set(lane.members)]
+            lane = min(shared, key=lambda each: (-len(each.members), each.index), default=lane)
+        counts = [job.ranks[n].counts.get(lane, 0) for n in lane.members if n in job.ranks]
+        found.append(
+            (lane, min(count for count in counts if count is not None) if any(counts) else 0)
+        )
+    return list(dict.fromkeys(found))[:_MOST_BEHAVIOURS]
+
+
+class _Search:
+    def __init__(self, job: Job, forks: Forks, lane: Lane) -> None:
+        self._job, self._forks = job, forks
+        members = [n for n in lane.members if n in job.ranks and not _was_cut_short(job, n, lane)]
+        self._histories = {number: History(job, number, lane) for number in members}
+
+    def at(self, position: int) -> Parting | None:
+        """A skipped call can pair wrongly for a long time, so the place of the stall may be innocent."""
+        here = self._explain(position, position)
+        if here and here.fork.seen and here.fork.trail and self._are_in_step(position - 1):
+            return here
+        if (
+            here
+            and here.fork.deed is Deed.RAN_OUT
+            and here.fork.seen
+            and self._are_in_step(position - 1)
+        ):
+            return here
+        return self._look_back(position) or here
+
+    def _look_back(self, stall: int) -> Parting | None:
+        tried: set[frozenset[Segment]] = set()
+        for position in range(stall - 1, -1, -1):
+            behaviours = self._behaviours(position)
+            if not behaviours or len(tried) > _MOST_LOOKS_BACK:
+                break
+            if len(behaviours) > 1 and frozenset(behaviours) not in tried:
+                tried.add(frozenset(behaviours))
+                if parting := self._explain(position, stall):
+                    return parting
+        return None
+
+    def _explain(self, position: int, stall: int) -> Parting | None:
+        behaviours = self._behaviours(position)
+        # In an order that does not depend on the ranks' numbers.
+        segments = sorted(
+            behaviours, key=lambda each: (-len(behaviours[each]), len(each), repr(each[-1].stack))
+        )
+        found = (
+            self._between(behaviours, pair, position, stall)
+            for pair in itertools.combinations(segments[:_MOST_BEHAVIOURS], 2)
+        )
+        fork = max(filter(None, found), key=lambda fork: fork.support, default=None)
+        if fork is None:
+            return None
+        innocent = next(each for each in segments if fork.other.rank in behaviours[each])
+        culprits: list[int] = []
+        for segment in segments:
+            if segment is not innocent and self._is_alike(
+                fork, behaviours, segment, innocent, position, stall
+            ):
+                culprits += behaviours[segment]
+        others = {number for ranks in behaviours.values() for number in ranks} - set(culprits)
+        return Parting(fork, tuple(sorted(culprits)), tuple(sorted(others)), stall - position)
+
+    def _is_alike(
+        self,
+        fork: Fork,
+        behaviours: dict[Segment, list[int]],
+        segment: Segment,
+        innocent: Segment,
+        position: int,
+        stall: int,
+    ) -> bool:
+        if fork.culprit.rank in behaviours[segment]:
+            return True
+        own = self._between(behaviours, (segment, innocent), position, stall)
+        return own is not None and own.path == fork.path and own.culprit.rank in behaviours[segment]
+
+    def _between(
+        self,
+        behaviours: dict[Segment, list[int]],
+        pair: tuple[Segment, Segment],
+        position: int,
+        stall: int,
+    ) -> Fork | None:
+        one, other = (behaviours[segment][0] for segment in pair)
+        if position < stall and not self._has_slipped(pair, (one, other), position, stall):
+            return None
+        forks = self._along(pair, one, other)
+        if position < stall:
+            forks = (fork for fork in forks if _is_slip(fork))
+        return next(forks, None)
+
+    def _along(self, pair: tuple[Segment, Segment], one: int, other: int) -> Iterator[Fork]:
+        for mine, theirs in itertools.islice(divergences(*pair), _MOST_DIVERGENCES):
+            if fork := self._forks.best(Walker(one, mine), Walker(other, theirs)):
+                yield fork
+
+    def _has_slipped(
+        self, pair: tuple[Segment, Segment], ranks: tuple[int, int], position: int, stall: int
+    ) -> bool:
+        """Calls from different lines pair up in healthy jobs too, but then neither rank makes both."""
+        if any(
+            passes_through(mark.stack, "torch/distributed/algorithms/join.py", "__exit__")
+            for each in pair
+            for mark in each
+        ):
+            return False
+        if pair[0][-1] == pair[1][-1]:
+            return True
+        later = [self._histories[number].calls_between(position + 1, stall) for number in ranks]
+        return pair[0][-1] in later[1] or pair[1][-1] in later[0]
+
+    def _behaviours(self, position: int) -> dict[Segment, list[int]]:
+        found: dict[Segment, list[int]] = {}
+        for number, history in self._histories.items():
+            if segment := history.segment(position):
+                found.setdefault(segment, []).append(number)
+        return found
+
+    def _are_in_step(self, position: int) -> bool:
+        batches = [history.batch_at(position) for history in self._histories.values()]
+        numbered = {(batch.stack, batch.batch) for batch in batches if batch}
+        return len(numbered) == len({stack for stack, _ in numbered})
+
+
+def _is_slip(fork: Fork) -> bool:
+    """Whether the fork left one rank a call ahead of the other."""
+    if fork.deed is Deed.RAN_OUT:
+        leaver = fork.culprit.hop[0]
+        return fork.seen if leaver.act is Act.BATCH else fork.trail is not None
+    return fork.deed is Deed.CAUGHT or (fork.deed is not Deed.OTHER_CALL and fork.trail is not None)
+
+
+def _was_cut_short(job: Job, number: int, lane: Lane) -> bool:
+    """A rank that was killed, or died of an exception, took no branch to get away."""
+    process = job.ranks[number].process
+    has_called = job.mismatch is not None and number in job.mismatch.events
+    if process.alive or number in job.waits or has_called:
+        return False
+    return process.fatal is not None or process.exited_at is None

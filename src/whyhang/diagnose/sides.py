@@ -1,0 +1,76 @@
+"""Shows a parting: the branch, and the two sides with their values."""
+
+from __future__ import annotations
+
+import ast
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.parting import Parting
+from whyhang.model import words
+from whyhang.model.events import Act
+from whyhang.model.finding import Row, Table
+from whyhang.source import evaluate
+from whyhang.source.flow import TAKEN, Role
+from whyhang.source.locate import Point
+from whyhang.source.origins import Trail
+
+_MOST_VALUES = 5
+LATER = "the values were read at the stall, which may be later than the branch"
+
+
+def table(job: Job, parting: Parting, rows: list[Row]) -> Table:
+    sides = (parting.culprits, parting.others)
+    return Table(tuple(map(words.ranks, sides)), (*rows, *describe.standing_rows(job, sides)))
+
+
+def value_rows(
+    job: Job, point: Point, trail: Trail | None, sides: dict[int, tuple[int, ...]]
+) -> list[Row]:
+    """The variables behind a branch. `sides` is the ranks that took each edge, in the columns' order."""
+    test, function = point.node.test, point.function
+    if test is None:
+        return []
+    nearby = [hop.syntax for hop in (trail.hops if trail else ()) if hop.function is function]
+    expressions = [test, *(syntax for syntax in nearby if isinstance(syntax, ast.expr))]
+    read: list[list[dict[str, str]]] = []
+    for edge, ranks in sides.items():
+        known = [job.known(number, function) for number in ranks]
+        # Values that contradict the way a rank went are of a later turn, and would mislead.
+        fitting = [
+            each for each in known
+            if point.node.role is Role.LOOP or evaluate.truth(job.project, test, function, each) is not (edge != TAKEN)
+        ]  # fmt: skip
+        read.append([
+            {name: value for syntax in expressions for name, value in evaluate.readings(syntax, each.values).items()}
+            for each in fitting
+        ])  # fmt: skip
+    names = dict.fromkeys(name for side in read for readings in side for name in readings)
+    rows = [
+        Row(name, tuple(_cell([r[name] for r in side if name in r]) for side in read))
+        for name in names
+    ]
+    return [row for row in rows if row.label != "rank"][:_MOST_VALUES]
+
+
+def slip_note(job: Job, parting: Parting) -> tuple[str, ...]:
+    if not parting.calls_ago:
+        return ()
+    last = parting.fork.culprit.hop[0].event
+    when = f"at batch {last.batch}, " if last and last.act is Act.BATCH else ""
+    earlier = words.amount(parting.calls_ago, "collective")
+    return (
+        f"this happened {when}{earlier} before the ranks' calls stopped pairing; those paired calls from different steps",
+    )
+
+
+def _cell(numbers: list[str]) -> str:
+    shown = list(dict.fromkeys(map(_round, numbers)))
+    return ", ".join(shown[:3]) + (", ..." if shown[3:] else "") if shown else "-"
+
+
+def _round(number: str) -> str:
+    try:
+        return number if number.lstrip("-").isdigit() else f"{float(number):.4g}"
+    except ValueError:
+        return number

@@ -1,0 +1,82 @@
+"""Tries the causes in one order, and states what is proven of the first that fits."""
+
+from msgspec.structs import replace
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.causes import (
+    collective_mismatch,
+    divergent_branch,
+    fork_unsafe,
+    inconclusive,
+    join_misuse,
+    not_watched,
+    rank_died,
+    stuck_in_code,
+    uneven_inputs,
+    unused_parameters,
+    wait_cycle,
+)
+from whyhang.model import words
+from whyhang.model.finding import Finding
+from whyhang.model.snapshot import Condition, Snapshot, World
+
+# A cause comes before the causes that its effects look like.
+CAUSES = (
+    join_misuse,
+    unused_parameters,
+    divergent_branch,
+    uneven_inputs,
+    collective_mismatch,
+    rank_died,
+    wait_cycle,
+    fork_unsafe,
+    stuck_in_code,
+    inconclusive,
+)
+
+
+def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
+    """At most one error, the root cause; then any warnings."""
+    job = Case(snapshot, world)
+    root = next(filter(None, (cause.find(job) for cause in CAUSES)), None)
+    return [
+        _complete(job, finding) for finding in (root, not_watched.find_for_world(world)) if finding
+    ]
+
+
+def _complete(job: Case, finding: Finding) -> Finding:
+    if finding.kind is not_watched.KIND:
+        return finding
+    basis = _proof(job) or ("the calls shown were paired with each other" if finding.proven else "")
+    if not basis and job.is_stalled:
+        quiet = min(
+            (rank.quiet_for for rank in job.ranks.values() if rank.process.alive), default=0
+        )
+        basis = "the job may yet move on" + (
+            f"; it has been silent for {words.duration(quiet)}" if quiet >= 1 else ""
+        )
+    return replace(
+        finding,
+        world=job.world.index,
+        proven=finding.proven or bool(_proof(job)),
+        cause=describe.relative(job, finding.cause),
+        edits=tuple(replace(edit, file=describe.file(job, edit.file)) for edit in finding.edits),
+        evidence=replace(finding.evidence, basis=basis),
+    )
+
+
+def _proof(job: Case) -> str:
+    if job.deadlocked and job.is_stalled:
+        blocked = words.ranks_do(job.deadlocked, "is", "are")
+        reason = "in calls that cannot pair" if job.mismatch else "on each other"
+        if not job.mismatch and any(
+            job.waits[number].needs - job.deadlocked for number in job.deadlocked
+        ):
+            reason = "on a rank that is gone"
+        return f"{blocked} blocked {reason}, so this is a deadlock"
+    if job.mismatch is None:
+        return ""
+    if job.world.condition in (Condition.RUNNING, Condition.FINISHED):
+        return "calls that do not match were paired and completed, so their results are wrong"
+    return "" if job.is_stalled else "the ranks made calls that cannot pair"

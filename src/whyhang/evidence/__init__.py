@@ -1,0 +1,1 @@
+"""Readers: each turns one source of evidence into part of a `Snapshot`."""

@@ -1,0 +1,108 @@
+"""The notes of a journal and the probe's answers, as typed records."""
+
+from msgspec import Struct, json
+
+from whyhang.model.code import Stack
+from whyhang.model.events import Carries, Parameter
+from whyhang.model.process import Process, Raised, Values
+
+
+class _Note(Struct, tag_field="note", frozen=True):
+    id: int
+
+
+class ProcessNote(_Note, tag="process", frozen=True):
+    version: int
+    identity: Process
+
+
+class WorldNote(_Note, tag="world", frozen=True):
+    address: str
+    rank: int
+    size: int
+    time: float
+    attempt: int
+    since: int  # the serial of its first record
+
+
+class GroupNote(_Note, tag="group", frozen=True):
+    world: int
+    members: tuple[int, ...]
+    index: int
+    rank: int
+
+
+class LaneNote(_Note, tag="lane", frozen=True):
+    lane: int
+    group: int
+    backend: str
+    carries: Carries
+    peer: int
+
+
+class FormNote(_Note, tag="form", frozen=True):
+    op: str
+    dtype: str = ""
+    reduce_op: str = ""
+    device: str = "cpu"
+
+
+class StackNote(_Note, tag="stack", frozen=True):
+    frames: Stack
+    under: int
+
+
+class ModulesNote(_Note, tag="modules", frozen=True):
+    files: dict[str, str]
+
+
+class UnusedNote(_Note, tag="unused", frozen=True):
+    count: int
+    wrapped_at: int
+    searched: bool
+    parameters: tuple[Parameter, ...]
+
+
+class FailureNote(_Note, tag="failure", frozen=True):
+    ended: str
+    time: float
+    type: str
+    stack: Stack
+
+
+class ExitNote(_Note, tag="exit", frozen=True):
+    time: float
+
+
+class OffNote(_Note, tag="off", frozen=True):
+    watches: str
+    vital: bool
+
+
+Note = (
+    ProcessNote | WorldNote | GroupNote | LaneNote | FormNote | StackNote | ModulesNote
+    | UnusedNote | FailureNote | ExitNote | OffNote
+)  # fmt: skip
+decode_note = json.Decoder(Note).decode
+
+
+class ThreadAnswer(Struct, frozen=True):
+    id: int
+    name: str
+    daemon: bool
+    timer: bool
+    stack: Stack
+    values: tuple[Values, ...]
+    handling: Raised | None
+    syscall: str
+
+
+class Answer(Struct, frozen=True):
+    request: int
+    identity: Process
+    threads: tuple[ThreadAnswer, ...]
+    modules: dict[str, str]
+    fault_tolerant: bool
+
+
+decode_answer = json.Decoder(Answer).decode

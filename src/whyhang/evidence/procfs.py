@@ -1,0 +1,105 @@
+"""What Linux tells of a process without any right to ptrace it."""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from whyhang.model.process import Activity
+
+_WAITS = (
+    (Activity.LOCK, ("futex", "flock", "locks_", "fcntl_setlk")),
+    (Activity.SLEEPING, ("nanosleep",)),
+    (Activity.CHILD, ("do_wait",)),
+    (Activity.CHANNEL, ("pipe", "unix_", "sk_wait", "skb_wait", "poll", "select", "tty", "wait_woken", "accept", "fifo", "wait_for_partner")),
+)  # fmt: skip
+_STATES = {"R": Activity.RUNNING, "D": Activity.DISK, "T": Activity.STOPPED, "t": Activity.STOPPED}
+_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
+_FUTEX_PRIVATE = 0x80
+
+
+@dataclass(frozen=True)
+class Status:
+    alive: bool
+    started: int = 0  # tells this process from a later one with the same pid
+    exit_status: int | None = None  # only while it is a zombie
+
+
+def status(pid: int) -> Status:
+    fields = _stat(f"/proc/{pid}/stat")
+    if not fields:
+        return Status(alive=False)
+    if fields[0] not in "ZX":
+        return Status(True, int(fields[19]))
+    return Status(False, int(fields[19]), os.waitstatus_to_exitcode(int(fields[49]) & 0xFFFF))
+
+
+def thread_ids(pid: int) -> list[int]:
+    return sorted(int(task.name) for task in Path(f"/proc/{pid}/task").glob("[0-9]*"))
+
+
+def activity(pid: int, thread: int) -> Activity:
+    fields = _stat(f"/proc/{pid}/task/{thread}/stat")
+    if fields and fields[0] in _STATES:
+        return _STATES[fields[0]]
+    channel = _read(f"/proc/{pid}/task/{thread}/wchan")
+    return next(
+        (kind for kind, names in _WAITS if any(name in channel for name in names)), Activity.UNKNOWN
+    )
+
+
+def is_traced(pid: int) -> bool:
+    return _status_field(pid, "TracerPid") not in ("", "0")
+
+
+def catches(pid: int, signal: int) -> bool:
+    return bool(int(_status_field(pid, "SigCgt") or "0", 16) >> (signal - 1) & 1)
+
+
+def has_open(pid: int, file: Path) -> bool:
+    return any(
+        os.path.realpath(link) == os.path.realpath(file)
+        for link in Path(f"/proc/{pid}/fd").glob("*")
+    )
+
+
+def has_loaded(pid: int, library: str) -> bool:
+    return library in _read(f"/proc/{pid}/maps")
+
+
+def library_of_syscall(pid: int, syscall: str) -> str:
+    """The shared object that made a system call, given the line of /proc/PID/task/TID/syscall."""
+    fields = syscall.split()
+    if len(fields) < 3:
+        return ""
+    address = int(fields[-1], 16)
+    for line in _read(f"/proc/{pid}/maps").splitlines():
+        region, *rest = line.split(maxsplit=5)
+        start, end = (int(bound, 16) for bound in region.split("-"))
+        if start <= address < end:
+            return PurePath(rest[-1]).name if len(rest) == 5 else ""
+    return ""
+
+
+def waits_for_sibling(syscall: str) -> bool:
+    """A futex wait with no time limit that only a thread of the same process can end."""
+    fields = syscall.split()
+    if len(fields) < 5 or fields[0] != _FUTEX:
+        return False
+    return bool(int(fields[2], 16) & _FUTEX_PRIVATE) and int(fields[4], 16) == 0
+
+
+def _stat(path: str) -> list[str]:
+    """The fields after the command's name, which may hold anything."""
+    return _read(path).rpartition(")")[2].split()
+
+
+def _status_field(pid: int, name: str) -> str:
+    return _read(f"/proc/{pid}/status").partition(f"\n{name}:")[2].partition("\n")[0].strip()
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,56 @@
+"""Places in source code."""
+
+from msgspec import Struct
+
+
+class Span(Struct, frozen=True, omit_defaults=True):
+    """Lines count from 1. Columns count UTF-8 bytes from 0, as Python's own do."""
+
+    file: str
+    line: int
+    end_line: int | None = None
+    column: int | None = None
+    end_column: int | None = None
+
+
+class Frame(Struct, frozen=True, array_like=True, cache_hash=True):
+    file: str
+    function: str
+    library: (
+        str | None
+    )  # the path within a library, such as torch/optim/sgd.py; None for the user's
+    line: int
+    end_line: int | None = None
+    column: int | None = None
+    end_column: int | None = None
+
+    @property
+    def span(self) -> Span:
+        return Span(self.file, self.line, self.end_line, self.column, self.end_column)
+
+    def is_in(self, library: str, *functions: str) -> bool:
+        """Whether this is under that library path and, if any are named, one of those functions."""
+        inside = self.library is not None and self.library.startswith(library)
+        return inside and (not functions or self.function in functions)
+
+
+Stack = tuple[Frame, ...]  # outermost first
+
+
+def user_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if frame.library is None)
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame in the user's own code."""
+    return next((frame for frame in reversed(stack) if frame.library is None), None)
+
+
+def passes_through(stack: Stack, library: str, *functions: str) -> bool:
+    return any(frame.is_in(library, *functions) for frame in stack)
+
+
+def below_user(stack: Stack) -> Stack:
+    """The library frames that the user's innermost frame has called."""
+    own = [at for at, frame in enumerate(stack) if frame.library is None]
+    return stack[own[-1] + 1 :] if own else stack

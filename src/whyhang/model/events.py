@@ -1,0 +1,107 @@
+"""What a rank has done: its collective calls, and the landmarks between them."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from whyhang.model.code import Stack
+
+
+class Carries(str, Enum):
+    COLLECTIVES = "collectives"
+    CREATION = "creation"
+    SEND = "send"
+    RECV = "recv"
+
+
+class Lane(Struct, frozen=True, cache_hash=True):
+    """Calls that pair up in order. A group is its members and its index among groups with them."""
+
+    members: tuple[int, ...]
+    index: int
+    backend: str
+    carries: Carries = Carries.COLLECTIVES
+    peer: int = -1  # for sends and receives; -1 receives from any
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self.carries in (Carries.SEND, Carries.RECV)
+
+    @property
+    def blocks_host(self) -> bool:
+        """On the other backends, such as NCCL, a wait only orders the device's streams."""
+        return self.backend in ("gloo", "mpi", "store")
+
+
+class Call(Struct, frozen=True):
+    lane: Lane
+    position: int
+    op: str
+    elements: int = 0
+    dtype: str = ""
+    size: int = 0  # the bytes that all members must agree on, or an all-to-all's balance
+    reduce_op: str = ""
+    peer: int = -1  # the root or the other end, as a rank of the world
+    tag: int = 0
+    device: str = "cpu"
+    digest: int = 0  # equal at one position on two ranks if their calls have matched so far
+
+
+class Owner(Struct, frozen=True, array_like=True):
+    """A module of the user's that holds a parameter: where its forward is, and the attribute."""
+
+    file: str
+    line: int
+    attribute: str
+
+
+class Parameter(Struct, frozen=True):
+    name: str
+    owners: tuple[Owner, ...] = ()
+
+
+class Unused(Struct, frozen=True):
+    """The parameters of one DDP model that got no gradient from a backward."""
+
+    count: int
+    parameters: tuple[Parameter, ...]
+    wrapped_at: Stack = ()
+    searched: bool = False  # find_unused_parameters was on
+
+
+class Act(str, Enum):
+    CALL = "call"
+    INIT = "init"
+    DESTROY = "destroy"
+    BATCH = "batch"
+    FORWARD = "forward"
+    FORWARD_END = "forward-end"
+    BACKWARD = "backward"
+    STEP = "step"
+    UNUSED = "unused"
+
+
+class State(str, Enum):
+    ENTERED = "entered"  # has not returned
+    ISSUED = "issued"  # has returned, and nothing is known to wait for it
+    AWAITED = "awaited"  # the host or the device waits for it
+    DONE = "done"
+    FAILED = "failed"
+    TIMED_OUT = "timed-out"
+    EXHAUSTED = "exhausted"  # a loader had no more batches
+
+    @property
+    def is_failure(self) -> bool:
+        return self in (State.FAILED, State.TIMED_OUT)
+
+
+class Event(Struct, frozen=True):
+    act: Act
+    state: State
+    stack: Stack
+    thread: int = 0
+    time: float = 0.0  # comparable only within one host
+    impatient: bool = False  # gives up by itself within two minutes
+    call: Call | None = None
+    batch: int = 0  # counts from 1 in each pass over a loader
+    unused: Unused | None = None

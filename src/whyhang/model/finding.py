@@ -1,0 +1,120 @@
+"""Verdicts. Their JSON form is the public `report.json`."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from whyhang.model.code import Span
+
+SCHEMA = 1
+
+
+class Kind(str, Enum):
+    DIVERGENT_BRANCH = "divergent-branch"
+    UNEVEN_INPUTS = "uneven-inputs"
+    COLLECTIVE_MISMATCH = "collective-mismatch"
+    WAIT_CYCLE = "wait-cycle"
+    UNUSED_PARAMETERS = "unused-parameters"
+    MODEL_MISMATCH = "model-mismatch"
+    JOIN_MISUSE = "join-misuse"
+    SWALLOWED_EXCEPTION = "swallowed-exception"
+    RANK_DIED = "rank-died"
+    STUCK_IN_CODE = "stuck-in-code"
+    DATALOADER_STALL = "dataloader-stall"
+    FORK_UNSAFE = "fork-unsafe"
+    RENDEZVOUS = "rendezvous"
+    EXIT_HANG = "exit-hang"
+    DEVICE_MISMATCH = "device-mismatch"
+    DEVICE_STALL = "device-stall"
+    STRAGGLER = "straggler"
+    UNSYNCED_GRADIENTS = "unsynced-gradients"
+    NOT_WATCHED = "not-watched"
+    RANK_MISSING = "rank-missing"
+    INCONCLUSIVE = "inconclusive"
+
+
+class Severity(str, Enum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+class Blame(str, Enum):
+    CODE = "code"
+    LAUNCH = "launch"
+    MACHINE = "machine"
+    UNKNOWN = "unknown"
+
+
+class Excerpt(Struct, frozen=True):
+    """A few lines of source, with part of one underlined. Here columns count characters."""
+
+    file: str
+    function: str
+    first_line: int
+    lines: tuple[str, ...]
+    line: int
+    start: int
+    end: int
+    label: str
+
+
+class Row(Struct, frozen=True):
+    label: str
+    cells: tuple[str, ...]
+
+
+class Table(Struct, frozen=True):
+    """One column for each set of ranks that behave alike."""
+
+    columns: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+
+class Evidence(Struct, frozen=True, omit_defaults=True):
+    excerpts: tuple[Excerpt, ...] = ()
+    table: Table | None = None
+    why: str = ""
+    notes: tuple[str, ...] = ()
+    basis: str = ""  # what is proven, or that nothing is
+
+
+class Edit(Struct, frozen=True):
+    """From `line` on, the lines `old` become `new`. With no old lines, it inserts before `line`."""
+
+    file: str
+    line: int
+    old: tuple[str, ...]
+    new: tuple[str, ...]
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    kind: Kind
+    severity: Severity = Severity.ERROR
+    blame: Blame = Blame.CODE
+    proven: bool = False
+    world: int = 0
+    culprits: tuple[int, ...] = ()
+    cause: Span | None = None
+    summary: str
+    fix: str  # prose; lines that begin with four spaces are code
+    edits: tuple[Edit, ...] = ()  # the fix as changes to the source, where it is that plain
+    evidence: Evidence = Evidence()
+
+
+class Outcome(str, Enum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+    ENDED = "ended"
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    schema: int = SCHEMA
+    ranks: int
+    outcome: Outcome | None
+    job_status: int | None = None
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def has_error(self) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.findings)

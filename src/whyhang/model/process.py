@@ -1,0 +1,84 @@
+"""A process of the job, whether a rank, a launcher or a worker, as it was last seen."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from whyhang.model.code import Stack
+
+
+class Value(Struct, frozen=True):
+    type: str
+    number: str | None = None  # as Python writes a number, a flag or None
+    length: int | None = None
+
+
+Values = dict[str, Value]  # by the expression that reads each
+
+
+class Raised(Struct, frozen=True):
+    type: str
+    stack: Stack
+    ended: str = ""  # "process", "thread" or "task"; empty while it is being handled
+    time: float = 0.0
+
+
+class Activity(str, Enum):
+    """What the kernel says of a thread."""
+
+    RUNNING = "running"
+    SLEEPING = "sleeping"  # for a set time
+    LOCK = "lock"  # a futex: a lock, a queue, an event, a join
+    CHANNEL = "channel"  # a pipe, a socket or a terminal
+    CHILD = "child"
+    DISK = "disk"
+    STOPPED = "stopped"
+    UNKNOWN = "unknown"
+
+
+class Thread(Struct, frozen=True):
+    id: int
+    stack: Stack
+    name: str = ""
+    is_main: bool = False
+    daemon: bool = False
+    timer: bool = False
+    values: tuple[Values, ...] = ()  # for each frame of the stack, or for none
+    handling: Raised | None = None
+    still: bool = False  # the stack was the same when it was looked at before
+    activity: Activity = Activity.UNKNOWN
+    native_library: str = ""  # the shared object that made the system call in which it waits
+    waits_for_sibling: bool = False  # with no time limit, for what only this process can release
+
+
+class Fork(Struct, frozen=True):
+    stack: Stack
+    lost_threads: int = 0  # Python threads of the parent, which a child does not get
+
+
+class Process(Struct, frozen=True):
+    pid: int
+    parent: int = 0
+    host: str = ""
+    python: str = ""
+    torch: str = ""
+    settings: dict[str, str] = {}  # environment variables from an allow-list
+    notebook: bool = False
+    fork: Fork | None = None
+    alive: bool = True
+    exit_status: int | None = None  # negative for a signal; None if nobody could see it
+    exited_at: float | None = None  # when it began an orderly exit
+    failures: tuple[Raised, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    answered: bool = False  # so `threads` is all of its Python threads
+    keeps_gil: bool = False
+    traced: bool = False
+    fault_tolerant: bool = False
+
+    @property
+    def main_thread(self) -> Thread | None:
+        return next((thread for thread in self.threads if thread.is_main), None)
+
+    @property
+    def fatal(self) -> Raised | None:
+        return next((error for error in self.failures if error.ended == "process"), None)

@@ -1,0 +1,181 @@
+"""Sees every collective, those of DDP's C++ reducer too, as a kernel on each c10d operator."""
+
+import ctypes
+import zlib
+from _thread import get_native_id
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from . import layout, wire
+from .backward import Backwards
+from .groups import Groups, Lane
+from .guard import Guard
+from .journal import Journal
+
+_MOST_UNWAITED = 4096  # DDP's calls are never waited for in Python, so the oldest are dropped
+
+
+class Ticket(NamedTuple):
+    serial: int
+    lane: Lane
+    digest_before: int
+    waits_itself: bool
+
+
+class Collectives:
+    def __init__(
+        self, journal: Journal, guard: Guard, groups: Groups, backwards: Backwards
+    ) -> None:
+        self._journal, self._guard = journal, guard
+        self._groups, self._backwards = groups, backwards
+        self._meta = torch._C.DispatchKey.Meta
+        self._unwaited: dict[int, Ticket] = {}  # by the address of the Work
+        self._checksums: dict[int, int] = {}  # by form note
+
+    def forget(self) -> None:
+        self._unwaited.clear()
+
+    def install(self) -> None:
+        # The kernels last as long as this object does.
+        self._library = torch.library.Library("c10d", "IMPL")
+        for name, operator in wire.OPERATORS.items():
+            if hasattr(torch.ops.c10d, name):
+                overload = getattr(torch.ops.c10d, name).default
+                kernel = self._kernel(overload, wire.Reader(operator, overload._schema))
+                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        self._wrap_wait()
+
+    def _kernel(self, overload: Any, reader: wire.Reader) -> Callable[..., Any]:
+        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+        redispatch = overload._handle.redispatch_boxed
+        enter, leave, fail = map(self._guard, (self._enter, self._leave, self._fail))
+
+        def kernel(keyset: Any, *args: Any) -> Any:
+            ticket = enter(reader, keyset, args)
+            try:
+                result = redispatch(keyset & below, *args)
+            except BaseException:
+                if ticket:
+                    fail(ticket, reader)
+                raise
+            if ticket:
+                leave(ticket, result)
+            return result
+
+        return kernel
+
+    def _enter(self, reader: wire.Reader, keyset: Any, args: tuple[Any, ...]) -> Ticket | None:
+        if keyset.has(self._meta):
+            return None  # traced with fake tensors, often on one rank alone
+        group = self._groups.of(dist.ProcessGroup.unbox(args[reader.group]))
+        args = reader.complete(args)
+        own = wire.flatten(args[reader.own])
+        peer = -1 if reader.peer is None else args[reader.peer]
+        if group is None or not own or not -1 <= peer < len(group.members):
+            return None  # not a group of this rank's, or the backend is about to refuse
+        peer = group.members[peer] if peer >= 0 else peer
+        with torch._C.DisableTorchFunction():
+            device, dtype = own[0].device, own[0].dtype
+            elements = sum([tensor.numel() for tensor in own])
+            size = reader.size(args, own, len(group.members), group.me)
+        backend = group.backends.get(device.type, "unknown")
+        if reader.tag is None:
+            lane = self._groups.lane(group, backend, "collectives")
+        else:
+            lane = self._groups.lane(group, backend, reader.name, peer)
+        form = self._form(reader.name, dtype, reader.reduce_op(args), device)
+        timeout = -1 if reader.timeout is None else args[reader.timeout]
+        impatient = group.impatient or 0 < timeout < layout.PATIENCE * 1000
+        thread, stack = self._backwards.caller() or (get_native_id(), self._journal.stack())
+
+        position, digest_before = lane.calls, lane.digest
+        agreed = 0 if reader.name == "all_to_all" else size
+        lane.calls += 1
+        lane.digest = hash((digest_before, self._checksums[form], agreed, peer)) & 0xFFFFFFFF
+        tag = 0 if reader.tag is None else args[reader.tag] & 0x7FFFFFFF
+        serial = self._journal.write(
+            layout.ENTERED, impatient, layout.CALL, thread, stack, form,
+            (lane.id, position, lane.digest, elements, size, peer, tag),
+        )  # fmt: skip
+        self._journal.count(lane.id, lane.calls)
+        waits_itself = reader.is_async is not None and not args[reader.is_async]
+        return Ticket(serial, lane, digest_before, waits_itself)
+
+    def _form(self, op: str, dtype: Any, reduce_op: str, device: Any) -> int:
+        key = (op, dtype, reduce_op, device)
+        form = self._journal.said(key)
+        if form is None:
+            name = str(dtype).removeprefix("torch.")
+            form = self._journal.note_once(
+                key, "form", op=op, dtype=name, reduce_op=reduce_op, device=str(device)
+            )
+            must_match = f"{op} {name} {reduce_op}" if op in wire.REDUCTIONS else op
+            self._checksums[form] = zlib.crc32(must_match.encode())
+        return form
+
+    def _leave(self, ticket: Ticket, result: Any) -> None:
+        if result is None:  # monitored_barrier, which waits inside the call
+            self._journal.set_state(ticket.serial, layout.DONE)
+            return
+        if ticket.waits_itself and not ticket.lane.blocks_host:
+            # Queued on the caller's own stream, and the Work is null.
+            self._journal.set_state(ticket.serial, layout.AWAITED)
+            return
+        self._journal.set_state(ticket.serial, layout.ISSUED)
+        self._backwards.issued(ticket.serial, ticket.lane.blocks_host)
+        work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        if work is not None:
+            if len(self._unwaited) >= _MOST_UNWAITED:
+                self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
+            self._unwaited[_address(work)] = ticket
+
+    def _fail(self, ticket: Ticket, reader: wire.Reader) -> None:
+        if reader.name == "monitored_barrier":
+            self._journal.set_state(ticket.serial, layout.FAILED)
+            return
+        # The backend refused the call, so the other ranks have nothing to pair with it.
+        self._journal.set_state(ticket.serial, layout.REJECTED)
+        ticket.lane.calls -= 1
+        ticket.lane.digest = ticket.digest_before
+        self._journal.count(ticket.lane.id, ticket.lane.calls)
+
+    def _wrap_wait(self) -> None:
+        original = dist.Work.wait
+        begin, set_state = self._guard(self._wait_begins), self._guard(self._journal.set_state)
+        set_failed = self._guard(self._journal.set_failed)
+
+        # By this name and first argument, pybind11 knows not to call it again as an override.
+        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+            ticket = begin(self, args[0] if args else kwargs.get("timeout"))
+            try:
+                result = original(self, *args, **kwargs)
+            except BaseException as error:
+                if ticket:
+                    set_failed(ticket.serial, error)
+                raise
+            if ticket and ticket.lane.blocks_host:
+                set_state(ticket.serial, layout.DONE)
+            return result
+
+        dist.Work.wait = wait
+
+    def _wait_begins(self, work: Any, timeout: Any) -> Ticket | None:
+        ticket = self._unwaited.pop(_address(work), None) if isinstance(work, dist.Work) else None
+        if ticket is not None:
+            seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+            if isinstance(seconds, int | float) and 0 < seconds < layout.PATIENCE:
+                self._journal.set_impatient(ticket.serial)
+            self._journal.set_state(ticket.serial, layout.AWAITED)
+        return ticket
+
+
+def _address(work: Any) -> int:
+    """Identifies a Work without holding it, which would keep its tensors alive.
+
+    Python gets a new wrapper each time it sees a Work; pybind11 keeps the C++ pointer right after
+    the wrapper's header. Were that to change, waits would go unrecognised and prove nothing.
+    """
+    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value

@@ -1,0 +1,61 @@
+"""Tells the user's files from those of libraries."""
+
+import os
+import re
+import sys
+
+PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+
+
+def library_path(file: str) -> str | None:
+    """The file's path within its library, such as `torch/optim/sgd.py`; None if it is the user's."""
+    if file.startswith("<"):
+        return None if file in ("<string>", "<stdin>") and _runs_typed_code() else file
+    if file.startswith(_own_installed_code()):
+        return None
+    if installed := _INSTALLED.match(file):
+        return file[installed.end() :]
+    torch = getattr(sys.modules.get("torch"), "__file__", None)
+    if torch and file.startswith(os.path.dirname(torch) + os.sep):
+        return "torch" + file.removeprefix(os.path.dirname(torch))
+    for root in (_STANDARD, PROBE, os.path.join(sys.prefix, "bin", "")):
+        if file.startswith(root):
+            return file.removeprefix(root)
+    return None
+
+
+def user_modules() -> dict[str, str]:
+    """The file of each module of the user's that is loaded, by the module's name."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = _file_of(module)
+        if file and os.path.isabs(file) and file.endswith(".py") and library_path(file) is None:
+            found[name] = file
+    return found
+
+
+def _file_of(module: object) -> str | None:
+    try:
+        # Not getattr: a lazy module would load itself.
+        file = object.__getattribute__(module, "__dict__").get("__file__")
+    except AttributeError:
+        return None
+    return file if isinstance(file, str) else None
+
+
+def _runs_typed_code() -> bool:
+    return _file_of(sys.modules.get("__main__")) in (None, "<stdin>")
+
+
+def _own_installed_code() -> tuple[str, ...]:
+    """An installed package that is run as the program is the user's code, unless it is torch."""
+    main = _file_of(sys.modules.get("__main__")) or ""
+    installed = _INSTALLED.match(main)
+    if installed is None:
+        return ()
+    package, slash, _ = main[installed.end() :].partition("/")
+    return (
+        () if package in ("torch", "ipykernel_launcher.py") else (installed[0] + package + slash,)
+    )

@@ -1,0 +1,233 @@
+"""Hooks the making and ending of process groups, which the dispatcher never sees."""
+
+import collections
+import functools
+import inspect
+import itertools
+import os
+import time
+import weakref
+import zlib
+from _thread import get_native_id
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+from . import layout
+from .files import user_modules
+from .guard import Guard
+from .journal import Journal
+
+
+class Lane:
+    __slots__ = ("blocks_host", "calls", "digest", "id")
+
+    def __init__(self, lane_id: int, backend: str) -> None:
+        self.id = lane_id
+        self.blocks_host = backend in layout.HOST_BLOCKING
+        self.calls = self.digest = 0
+
+
+class Group:
+    """What the journal needs of a process group. It holds no reference to the group itself."""
+
+    def __init__(self, note: int, members: list[int], me: int, timeout: float) -> None:
+        self.note, self.members, self.me = note, members, me
+        self.impatient = timeout < layout.PATIENCE
+        self.backends: dict[str, str] = {}  # by device type
+        self.lanes: dict[tuple[str, str, int], Lane] = {}
+
+
+class Groups:
+    def __init__(self, journal: Journal, guard: Guard, c10d: Any) -> None:
+        self._journal, self._guard, self._c10d = journal, guard, c10d
+        self._lane_ids = itertools.count(1)
+        self.forget()
+
+    def forget(self) -> None:
+        self._known: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
+        self._made: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._world = 0
+        self._rank = -1
+
+    def of(self, process_group: Any) -> Group | None:
+        known = self._known.get(process_group)
+        if known is None and self._world and process_group in self._c10d._world.pg_group_ranks:
+            # Made by a way that has no hook, such as split_group.
+            members = list(self._c10d._world.pg_group_ranks[process_group])
+            known = self._adopt(process_group, self._announce(members, layout.PATIENCE))
+        return known
+
+    def lane(self, group: Group, backend: str, carries: str, peer: int = -1) -> Lane:
+        key = (backend, carries, peer)
+        if key not in group.lanes:
+            lane = Lane(next(self._lane_ids), backend)
+            self._journal.note(
+                "lane", lane=lane.id, group=group.note, backend=backend, carries=carries, peer=peer
+            )
+            group.lanes[key] = lane
+        return group.lanes[key]
+
+    def install(self, on_first_init: Callable[[], None]) -> None:
+        self._on_first_init: Callable[[], None] | None = on_first_init
+        self._wrap("init_process_group", self._init_begins)
+        self._wrap("_new_process_group_helper", self._group_begins, self._group_ends)
+        self._wrap("destroy_process_group", self._destroy_begins)
+        if hasattr(self._c10d, "_set_pg_timeout"):
+            self._wrap("_set_pg_timeout", self._timeout_changes)
+
+    def _wrap(
+        self,
+        name: str,
+        begins: Callable[[dict[str, Any]], tuple[int, Any]],
+        ends: Callable[[Any, Any], None] | None = None,
+    ) -> None:
+        """`begins` returns the serial of the event that it wrote, and what `ends` needs."""
+        original = getattr(self._c10d, name)
+        signature = inspect.signature(original)
+        finish = ends and self._guard(ends)
+        set_state = self._guard(self._journal.set_state)
+        set_failed = self._guard(self._journal.set_failed)
+
+        @self._guard
+        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Any] | None:
+            try:
+                given = signature.bind(*args, **kwargs).arguments
+            except TypeError:
+                return None  # torch is about to say so
+            return begins(given)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            serial, carried = begin(args, kwargs) or (0, None)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                set_failed(serial, error)
+                raise
+            if finish and carried:
+                finish(carried, result)
+            set_state(serial, layout.DONE)
+            return result
+
+        setattr(self._c10d, name, wrapper)
+
+    def _init_begins(self, given: dict[str, Any]) -> tuple[int, None]:
+        if self._c10d.is_initialized():
+            return 0, None  # torch is about to refuse
+        self.forget()
+        if "fake" in str(given.get("backend")):
+            return 0, None
+        self._journal.open_ring()
+        address, self._rank, size = _rendezvous(given)
+        timeout = given.get("timeout")
+        self._world = self._journal.note(
+            "world",
+            address=address,
+            rank=self._rank,
+            size=size,
+            time=time.monotonic(),
+            attempt=_number(os.environ.get("TORCHELASTIC_RESTART_COUNT"), 0),
+            since=self._journal.head + 1,
+        )
+        modules = user_modules()
+        self._journal.note_once(tuple(modules), "modules", files=modules)
+        if self._on_first_init is not None:
+            install, self._on_first_init = self._on_first_init, None
+            install()
+        serial = self._journal.mark(layout.INIT, layout.ENTERED, self._world)
+        if hasattr(timeout, "total_seconds") and timeout.total_seconds() < layout.PATIENCE:
+            self._journal.set_impatient(serial)
+        return serial, None
+
+    def _group_begins(self, given: dict[str, Any]) -> tuple[int, Group | None]:
+        members = [int(member) for member in given["global_ranks_in_group"]]
+        seconds = given["timeout"].total_seconds() if given.get("timeout") else layout.PATIENCE
+        if not self._world or "fake" in str(given["backend"]):
+            return 0, None
+        if not members:
+            if given["group_size"] < 0:
+                return 0, None  # MPI tells the rank only once the group exists
+            return 0, self._announce(list(range(given["group_size"])), seconds, given["group_rank"])
+        if self._rank not in members:
+            return 0, None
+        group = self._announce(members, seconds)
+        lane = self.lane(group, "store", "creation")
+        form = self._journal.note_once("new_group", "form", op="new_group")
+        self._journal.count(lane.id, 1)
+        serial = self._journal.write(
+            layout.ENTERED, group.impatient, layout.CALL, get_native_id(), self._journal.stack(),
+            form, (lane.id, 0, 0, 0, 0, -1, 0),
+        )  # fmt: skip
+        return serial, group
+
+    def _group_ends(self, group: Group, made: tuple[Any, Any]) -> None:
+        if made[0] not in self._known:
+            self._adopt(made[0], group)
+
+    def _announce(self, members: list[int], timeout: float, rank: int | None = None) -> Group:
+        if rank is not None:
+            self._rank = rank
+        index = self._made[tuple(members)]
+        self._made[tuple(members)] += 1
+        note = self._journal.note(
+            "group", world=self._world, members=members, index=index, rank=self._rank
+        )
+        return Group(note, members, members.index(self._rank), timeout)
+
+    def _adopt(self, process_group: Any, group: Group) -> Group:
+        config = self._c10d._world.pg_backend_config.get(process_group, "")
+        group.backends = dict(pair.split(":") for pair in config.split(",") if ":" in pair)
+        self._known[process_group] = group
+        return group
+
+    def _destroy_begins(self, given: dict[str, Any]) -> tuple[int, None]:
+        whole_world = given.get("group") in (None, self._c10d.GroupMember.WORLD)
+        if not whole_world or not self._world or not self._c10d.is_initialized():
+            return 0, None
+        return self._journal.mark(layout.DESTROY, layout.ENTERED), None
+
+    def _timeout_changes(self, given: dict[str, Any]) -> tuple[int, None]:
+        process_group = given.get("group") or self._c10d.GroupMember.WORLD
+        if process_group in self._known:
+            self._known[process_group].impatient = (
+                given["timeout"].total_seconds() < layout.PATIENCE
+            )
+        return 0, None
+
+
+def _rendezvous(given: dict[str, Any]) -> tuple[str, int, int]:
+    """Where this process goes to meet the others, as which rank, and of how many.
+
+    The host is left out of the address, since ranks may spell one host in different ways.
+    """
+    rank, size = _number(given.get("rank"), -1), _number(given.get("world_size"), -1)
+    store = given.get("store")
+    if store is not None:
+        while hasattr(store, "underlying_store"):
+            store = store.underlying_store
+        if hasattr(store, "port"):
+            return f"port {store.port}", rank, size
+        return _file_address(getattr(store, "path", "")), rank, size
+    url = urlparse(str(given.get("init_method") or "env://"))
+    query = {name: values[0] for name, values in parse_qs(url.query).items()}
+    if rank < 0:
+        rank = _number(query.get("rank", os.environ.get("RANK")), -1)
+    if size < 0:
+        size = _number(query.get("world_size", os.environ.get("WORLD_SIZE")), -1)
+    if url.scheme == "file":
+        return _file_address(url.path), rank, size
+    port = os.environ.get("MASTER_PORT") if url.scheme == "env" else url.netloc.rpartition(":")[2]
+    return f"port {_number(port, 0)}", rank, size
+
+
+def _file_address(path: str) -> str:
+    # A checksum, since a path is a string from the user's variables.
+    return f"file {zlib.crc32(os.fsencode(os.path.realpath(path))):08x}"
+
+
+def _number(given: Any, default: int) -> int:
+    try:
+        return int(given)
+    except (TypeError, ValueError):
+        return default

@@ -1,0 +1,97 @@
+"""Keeps the probe's own failures away from the job."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import ParamSpec, TypeVar
+
+from .files import library_path
+from .journal import Journal
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Guard:
+    """The switch of one hook. Only the hook's bookkeeping runs under it, never the job's own call."""
+
+    def __init__(self, journal: Journal, watches: str, *, vital: bool = False) -> None:
+        self._journal, self._watches, self._vital = journal, watches, vital
+        self.on = True
+
+    def __call__(self, function: Callable[P, T]) -> Callable[P, T | None]:
+        @functools.wraps(function)
+        def guarded(*args: P.args, **kwargs: P.kwargs) -> T | None:
+            if not self.on:
+                return None
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                if not _is_the_jobs(error):
+                    self._fail(error)
+                    return None
+                if self._vital:
+                    self.switch_off()  # a record may be half made
+                raise
+
+        return guarded
+
+    def switch_off(self) -> None:
+        self.on = False
+        if self._vital:
+            self._journal.go_blind()
+
+    def _fail(self, error: BaseException) -> None:
+        self.switch_off()
+        say(f"stopped watching {self._watches} ({error!r})")
+        with contextlib.suppress(OSError):
+            self._journal.note("off", watches=self._watches, vital=self._vital)
+
+
+def say(what: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"whyhang: process {os.getpid()} {what}; the job goes on\n".encode())
+
+
+def _is_the_jobs(error: BaseException) -> bool:
+    """A signal handler can run, and raise, in the middle of the probe's code."""
+    if not isinstance(error, Exception):
+        return True
+    if isinstance(error, RecursionError):
+        return False
+    handlers = {
+        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
+    }
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(code in handlers or library_path(code.co_filename) is None for code in codes)
+
+
+def hide_from_dynamo(torch: object) -> None:
+    """Stops torch.compile from tracing the probe's frames, without importing torch._dynamo."""
+    frames = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+    for code in _probe_code():
+        if hasattr(frames, "set_code_exec_strategy"):
+            action = frames._FrameAction
+            # What a guarded function calls is the probe's business too, so it is skipped as well.
+            below = action.SKIP if code.co_name == "guarded" else action.DEFAULT
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, below))
+        else:
+            frames.skip_code(code)
+
+
+def _probe_code() -> list[CodeType]:
+    modules = [m for name, m in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
+    members = [member for module in modules for member in vars(module).values()]
+    members = [m for m in members if str(getattr(m, "__module__", "")).startswith(str(__package__))]
+    members += [
+        member for owner in members if isinstance(owner, type) for member in vars(owner).values()
+    ]
+    codes = [member.__code__ for member in members if hasattr(member, "__code__")]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return codes

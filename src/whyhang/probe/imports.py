@@ -1,0 +1,74 @@
+"""Waits for the process to import torch, which most never do.
+
+This runs at the start of every Python in the job, so it imports next to nothing itself.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .pulse import Pulse
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# Hooked the moment it has run, before other modules copy names out of it.
+C10D = "torch.distributed.distributed_c10d"
+
+
+class ImportWatch:
+    """A finder that finds nothing of its own: it counts imports as progress, and notices torch."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._pulse = Pulse(folder)
+        self._asking: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        self._pulse.beat()
+        if name not in ("torch", C10D) or name in self._asking:
+            return None
+        from importlib.util import find_spec
+
+        self._asking.add(name)
+        try:
+            spec = None if name in sys.modules else find_spec(name)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Announcing(spec, self)  # type: ignore[assignment]
+        return spec
+
+    def loaded(self, module: ModuleType) -> None:
+        try:
+            from . import start
+
+            start.hook(module, self._folder, self._pulse)
+        except Exception as error:
+            print(f"whyhang: this process is not watched: {error!r}", file=sys.stderr)
+
+
+class _Announcing:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, spec: ModuleSpec, watch: ImportWatch) -> None:
+        self._spec, self._watch = spec, watch
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._watch.loaded(module)
+
+
+def watch(folder: str) -> None:
+    sys.meta_path.insert(0, ImportWatch(folder))

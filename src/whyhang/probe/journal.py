@@ -1,0 +1,171 @@
+"""Writes one process's journal. Any thread may call it; see `layout` for the format."""
+
+import itertools
+import json
+import mmap
+import os
+import socket
+import sys
+import time
+from _thread import get_native_id
+from types import FrameType
+from typing import Any
+
+from . import layout, stacks
+from .pulse import Pulse
+
+MOST_STACKS = 20_000  # keeps memory flat under code that is generated without end
+_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
+             "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")  # fmt: skip
+
+
+class Journal:
+    def __init__(self, folder: str, pulse: Pulse) -> None:
+        self.folder, self.pulse = folder, pulse
+        self._begin(fork=None)
+
+    def _begin(self, fork: dict[str, Any] | None) -> None:
+        self.ring: mmap.mmap | None = None
+        self.fork = fork
+        self._path = os.path.join(self.folder, f"{os.getpid()}-{time.monotonic_ns()}")
+        self._introduced = False
+        self._serials = itertools.count(1)
+        self.head = 0
+        self._note_ids = itertools.count(1)
+        self._stack_ids: dict[tuple[int, ...], int] = {}
+        self._codes: list[object] = []
+        self._said: dict[object, int] = {}
+
+    def begin_after_fork(self, lost_threads: int) -> None:
+        """The child writes nothing until it has something to say: most are loader workers."""
+        places = stacks.places_of(stacks.frames_from(sys._getframe()))
+        self._begin({"places": places, "lost_threads": lost_threads})
+
+    def identity(self) -> dict[str, Any]:
+        fork = self.fork and {
+            "stack": stacks.spell(self.fork["places"]),
+            "lost_threads": self.fork["lost_threads"],
+        }
+        return {
+            "pid": os.getpid(),
+            "parent": os.getppid(),
+            "host": socket.gethostname(),
+            "python": sys.version.split()[0],
+            "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
+            "settings": {name: os.environ[name] for name in _SETTINGS if name in os.environ},
+            "notebook": "ipykernel" in sys.modules and "IPython" in sys.modules,
+            "fork": fork,
+        }
+
+    def introduce(self) -> None:
+        if not self._introduced:
+            self._introduced = True
+            self.note("process", version=layout.VERSION, identity=self.identity())
+
+    def note(self, kind: str, /, **fields: object) -> int:
+        """Appends a note, and returns the id by which records can refer to it."""
+        self.introduce()
+        note_id = next(self._note_ids)
+        line = (json.dumps({"note": kind, "id": note_id, **fields}) + "\n").encode()
+        # Opened each time: a program may close descriptors that it does not know.
+        with open(self._path + layout.NOTES, "ab", buffering=0) as file:
+            if file.write(line) != len(line):
+                raise OSError("the disk is full")
+        return note_id
+
+    def note_once(self, key: object, kind: str, /, **fields: object) -> int:
+        if key not in self._said:
+            self._said[key] = self.note(kind, **fields)
+        return self._said[key]
+
+    def said(self, key: object) -> int | None:
+        return self._said.get(key)
+
+    def open_ring(self) -> None:
+        if self.ring is not None:
+            return
+        with open(self._path + layout.RING, "x+b") as file:
+            # Writing to a hole in a mapped file is SIGBUS on a full disk.
+            os.posix_fallocate(file.fileno(), 0, layout.RING_SIZE)
+            self.ring = mmap.mmap(file.fileno(), layout.RING_SIZE)
+
+    def stack(self, under: int = 0) -> int:
+        """The id of the current stack, which continues the stack `under` from another thread."""
+        key = stacks.key_of_caller()
+        if under:
+            key += (under,)
+        known = self._stack_ids.get(key)
+        if known is not None:
+            return known
+        if len(self._stack_ids) >= MOST_STACKS:
+            return 0
+        frame: FrameType | None = sys._getframe()
+        frames = stacks.spell(stacks.places_of(stacks.frames_from(frame)))
+        while frame is not None:
+            self._codes.append(frame.f_code)
+            frame = frame.f_back
+        known = self._stack_ids[key] = self.note("stack", frames=frames, under=under)
+        return known
+
+    def mark(self, kind: int, state: int, detail: int = 0) -> int:
+        """Records an event other than a call. Returns its serial, or 0 if this is no rank."""
+        if self.ring is None:
+            self.pulse.beat()
+            return 0
+        return self.write(
+            state, 0, kind, get_native_id(), self.stack(), detail, (0, 0, 0, 0, 0, 0, 0)
+        )
+
+    def write(
+        self,
+        state: int,
+        impatient: int,
+        kind: int,
+        thread: int,
+        stack: int,
+        detail: int,
+        call: tuple[int, int, int, int, int, int, int],
+    ) -> int:
+        """`call` is the fields of `layout.Record` from `lane` to `tag`."""
+        ring = self.ring
+        if ring is None:
+            return 0
+        serial = self.head = next(self._serials)
+        layout.RECORD.pack_into(
+            ring, _offset(serial), serial, state, impatient, kind, thread, stack,
+            time.monotonic(), detail, *call, serial,
+        )  # fmt: skip
+        layout.HEAD.pack_into(ring, 0, self.head)
+        return serial
+
+    def count(self, lane: int, calls: int) -> None:
+        if self.ring is not None:
+            at = layout.LANES_AT + lane % layout.LANE_SLOTS * layout.LANE.size
+            layout.LANE.pack_into(self.ring, at, lane, calls)
+
+    def set_state(self, serial: int, state: int) -> None:
+        self._amend(serial, layout.STATE_AT, state)
+
+    def set_failed(self, serial: int, error: BaseException) -> None:
+        self.set_state(serial, state_after(error))
+
+    def set_impatient(self, serial: int) -> None:
+        self._amend(serial, layout.IMPATIENT_AT, 1)
+
+    def _amend(self, serial: int, field: int, value: int) -> None:
+        if serial and self.ring is not None and 0 <= self.head - serial < layout.RECORD_SLOTS:
+            self.ring[_offset(serial) + field] = value
+
+    def go_blind(self) -> None:
+        """Tells the watcher that calls may be missing from here on, so that it proves nothing."""
+        if self.ring is not None:
+            self.ring[layout.BLIND_AT] = 1
+
+
+def state_after(error: BaseException) -> int:
+    said = str(error.args[0]).lower() if isinstance(error, RuntimeError) and error.args else ""
+    return layout.TIMED_OUT if "timed out" in said or "timeout" in said else layout.FAILED
+
+
+def _offset(serial: int) -> int:
+    return layout.RECORDS_AT + serial % layout.RECORD_SLOTS * layout.RECORD.size

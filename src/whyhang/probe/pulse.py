@@ -1,0 +1,33 @@
+"""A sign of life from a process that has no ring to write to, such as one that is importing."""
+
+import os
+import time
+
+FILE = "pulses"
+SLOTS = 1024
+SLOT_SIZE = 8  # a pid, then the time; the watcher only looks for a change
+_EVERY = 0.25
+
+
+class Pulse:
+    def __init__(self, folder: str) -> None:
+        self._path = os.path.join(folder, FILE)
+        self._due = 0.0
+
+    def beat(self) -> None:
+        now = time.monotonic()
+        if now < self._due:
+            return
+        self._due = now + _EVERY
+        pid = os.getpid()
+        slot = pid.to_bytes(4, "little") + (int(now * 10) % 2**32).to_bytes(4, "little")
+        try:
+            file = os.open(self._path, os.O_WRONLY)
+        except OSError:
+            return
+        try:
+            os.pwrite(file, slot, pid % SLOTS * SLOT_SIZE)
+        except OSError:
+            self._due = float("inf")
+        finally:
+            os.close(file)

@@ -1,0 +1,54 @@
+"""What each Python thread of this process is doing now."""
+
+import os
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from . import failures, stacks, values
+from .files import library_path
+
+
+def sight(with_values: bool) -> list[dict[str, Any]]:
+    known = {thread.ident: thread for thread in threading.enumerate()}
+    handling = sys._current_exceptions()
+    tops = sys._current_frames()
+    del tops[threading.get_ident()]
+    return [
+        _thread(known.get(ident), top, handling.get(ident), with_values)
+        for ident, top in tops.items()
+    ]
+
+
+def _thread(
+    thread: threading.Thread | None, top: FrameType, handled: Any, with_values: bool
+) -> dict[str, Any]:
+    frames = stacks.frames_from(top)
+    is_main = thread is threading.main_thread()
+    # The main thread's record keeps its parent's id after a fork.
+    native_id = os.getpid() if is_main else (thread and thread.native_id) or 0
+    error = handled[1] if isinstance(handled, tuple) else handled  # a triple before Python 3.12
+    return {
+        "id": native_id,
+        "name": thread.name if thread else "",
+        "daemon": thread is None or thread.daemon,
+        "timer": isinstance(thread, threading.Timer),
+        "stack": stacks.spell(stacks.places_of(frames)),
+        "values": [_values(frame) for frame in frames] if with_values else [],
+        "handling": None if error is None else failures.describe(error),
+        "syscall": _syscall(native_id) if with_values else "",
+    }
+
+
+def _values(frame: FrameType) -> dict[str, values.Summary]:
+    return values.of_frame(frame) if library_path(frame.f_code.co_filename) is None else {}
+
+
+def _syscall(native_id: int) -> str:
+    """Read from the inside, where it takes no right to ptrace."""
+    try:
+        with open(f"/proc/self/task/{native_id}/syscall") as file:
+            return file.read()
+    except OSError:
+        return ""

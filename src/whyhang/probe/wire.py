@@ -1,0 +1,109 @@
+"""Reads from a c10d operator's arguments what goes on the wire."""
+
+from typing import Any, NamedTuple
+
+from . import layout
+
+
+class Operator(NamedTuple):
+    name: str  # as users know it; variants that pair with each other share one
+    own: tuple[str, ...]  # the argument with this rank's part, by any of its names
+    agreed: tuple[str, ...] = ()  # the one whose size all members agree on, if another
+
+
+_INPUTS = ("input_tensors", "input_tensor", "input_list", "inputs", "input")
+_OUTPUTS = ("output_tensors", "output_tensor", "output_lists", "outputs", "output")
+_ALL_GATHER = Operator("all_gather", _INPUTS, _OUTPUTS)
+_REDUCE_SCATTER = Operator("reduce_scatter", _INPUTS)
+_ALL_TO_ALL = Operator("all_to_all", _INPUTS, _OUTPUTS)
+
+OPERATORS = {
+    "allreduce_": Operator("all_reduce", ("tensors",)),
+    "allreduce_coalesced_": Operator("all_reduce", ("tensors",)),
+    "reduce_": Operator("reduce", ("tensors",)),
+    "broadcast_": Operator("broadcast", ("tensors",)),
+    "allgather_": _ALL_GATHER,
+    "_allgather_base_": _ALL_GATHER,
+    "allgather_coalesced_": _ALL_GATHER,
+    "allgather_into_tensor_coalesced_": _ALL_GATHER,
+    "reduce_scatter_": _REDUCE_SCATTER,
+    "_reduce_scatter_base_": _REDUCE_SCATTER,
+    "reduce_scatter_tensor_coalesced_": _REDUCE_SCATTER,
+    "gather_": Operator("gather", _INPUTS),
+    "scatter_": Operator("scatter", _OUTPUTS),
+    "alltoall_": _ALL_TO_ALL,
+    "alltoall_base_": _ALL_TO_ALL,
+    "barrier": Operator("barrier", ("tensor",)),
+    "monitored_barrier_": Operator("monitored_barrier", ("tensor",)),
+    "send": Operator("send", ("tensors",)),
+    "recv_": Operator("recv", ("tensors",)),
+    "recv_any_source_": Operator("recv", ("tensors",)),
+}
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+_REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PREMUL_SUM")
+
+
+class Reader:
+    """Finds one operator's arguments by name, since their order differs between releases."""
+
+    def __init__(self, operator: Operator, schema: Any) -> None:
+        self.name = operator.name
+        names = [argument.name for argument in schema.arguments]
+        self._defaults = [argument.default_value for argument in schema.arguments]
+
+        def find(*spellings: str) -> int | None:
+            return next((names.index(name) for name in spellings if name in names), None)
+
+        self.group = names.index("process_group")
+        self.own = names.index(next(name for name in operator.own if name in names))
+        self.agreed = find(*operator.agreed)
+        self.peer = find("root_rank", "dst", "src")
+        self.tag = find("tag")
+        self.timeout = find("timeout")
+        self.is_async = find("async_op", "asyncOp")
+        self._reduce_op = find("reduce_op")
+        self._splits = find("input_split_sizes"), find("output_split_sizes")
+
+    def complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher leaves out trailing arguments that have their default value."""
+        return (*args, *self._defaults[len(args) :])
+
+    def reduce_op(self, args: tuple[Any, ...]) -> str:
+        if self._reduce_op is None or not args[self._reduce_op]._has_method("op"):
+            return ""
+        return _REDUCE_OPS[args[self._reduce_op].op()]
+
+    def size(self, args: tuple[Any, ...], own: list[Any], members: int, me: int) -> int:
+        if "barrier" in self.name or own[0].is_sparse:
+            return 0
+        if self.agreed is None:
+            return sum(map(_bytes, own))
+        if self.name != "all_to_all":
+            return sum(map(_bytes, flatten(args[self.agreed])))
+        sent, received = (
+            _pieces(args[tensors], None if splits is None else args[splits], members)
+            for tensors, splits in zip((self.own, self.agreed), self._splits, strict=True)
+        )
+        outgoing = sum(hash((me, peer, size)) for peer, size in enumerate(sent))
+        incoming = sum(hash((peer, me, size)) for peer, size in enumerate(received))
+        return (outgoing - incoming) % layout.BALANCE_MODULUS
+
+
+def flatten(tensors: Any) -> list[Any]:
+    if not isinstance(tensors, list):
+        return [tensors]
+    if tensors and isinstance(tensors[0], list):
+        return [tensor for inner in tensors for tensor in inner]
+    return tensors
+
+
+def _bytes(tensor: Any) -> int:
+    return int(tensor.numel() * tensor.element_size())
+
+
+def _pieces(tensors: Any, splits: list[int] | None, members: int) -> list[int]:
+    """The bytes that an all-to-all exchanges with each member."""
+    if splits is None:
+        return [_bytes(tensor) for tensor in tensors]
+    rows = splits or [1] * members
+    return [_bytes(tensors) * count // max(sum(rows), 1) for count in rows]

@@ -1,0 +1,1 @@
+"""Starts, finds and ends trees of processes. It signals only descendants of this process."""

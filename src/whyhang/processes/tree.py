@@ -1,0 +1,71 @@
+"""The processes below this one."""
+
+import contextlib
+import time
+from collections.abc import Collection, Iterable
+
+import psutil
+
+_GRACE = 0.5  # a rank that is blocked in C++ never runs its handler for SIGTERM
+_ROUNDS = 10
+
+
+def descendants(of: Iterable[int] | None = None) -> list[psutil.Process]:
+    """The live ones, with the processes `of` themselves; without `of`, all that the job has started."""
+    everyone = psutil.Process().children(recursive=True)
+    if of is not None:
+        roots = set(of)
+        everyone = [
+            process for process in everyone if roots & {process.pid, *ancestors(process.pid)}
+        ]
+    return [process for process in everyone if _lives(process)]
+
+
+def ancestors(pid: int) -> list[int]:
+    try:
+        return [parent.pid for parent in psutil.Process(pid).parents()]
+    except psutil.Error:
+        return []
+
+
+def end(pids: Collection[int] | None = None) -> None:
+    """Ends these processes and all below them; without `pids`, the whole job."""
+    doomed = descendants(pids)
+    _signal(doomed, "terminate")
+    _outwait(doomed, _GRACE)
+    for _ in range(_ROUNDS):  # a dying launcher may still start another
+        doomed = [process for process in {*doomed, *descendants(pids)} if _lives(process)]
+        if not doomed:
+            return
+        _signal(doomed, "kill")
+        _outwait(doomed, _GRACE)
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def _signal(processes: list[psutil.Process], how: str) -> None:
+    for process in processes:
+        with contextlib.suppress(
+            psutil.Error
+        ):  # psutil checks that the pid is still that process's
+            getattr(process, how)()
+
+
+def _outwait(processes: list[psutil.Process], seconds: float) -> None:
+    """Not psutil.wait_procs, which would reap our own children and lose their statuses."""
+    deadline = time.monotonic() + seconds
+    while any(map(_lives, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

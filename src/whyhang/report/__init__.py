@@ -1,0 +1,1 @@
+"""One renderer for each format. They decide nothing."""

@@ -1,0 +1,118 @@
+"""The report for people: in colour on a terminal, and plain in a log."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import IO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from whyhang.model.finding import Edit, Excerpt, Finding, Severity, Table
+
+_WIDEST = 100
+_GUTTER = "bold blue"
+_ACCENT = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow"}
+# Control characters, direction overrides and lone surrogates, any of which a file or a path may hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Terminal:
+    def __init__(self, stream: IO[str]) -> None:
+        self._console = Console(file=stream, soft_wrap=True, highlight=False)
+
+    def show(self, finding: Finding) -> None:
+        width = min(self._console.width, _WIDEST) if self._console.is_terminal else _WIDEST
+        self._console.print(Text("\n").join([Text(), *_lines(finding, width), Text()]))
+
+    def say(self, message: str) -> None:
+        self._console.print(Text.assemble(("whyhang: ", "bold"), printable(message)))
+
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", text).replace("\t", "    ")
+
+
+def _lines(finding: Finding, width: int) -> Iterator[Text]:
+    accent, evidence = _ACCENT[finding.severity], finding.evidence
+    headline = f"{finding.severity.value}[{finding.kind.value}]"
+    yield Text.assemble((headline, accent), (f": {printable(finding.summary)}", "bold"))
+    for at, excerpt in enumerate(evidence.excerpts):
+        yield Text()
+        yield from _excerpt(excerpt, *((_GUTTER, "-") if at else (accent, "^")))
+    if finding.cause and not evidence.excerpts:
+        yield Text(printable(f"  {finding.cause.file}:{finding.cause.line}"), _GUTTER)
+    if evidence.table:
+        yield Text()
+        yield from _table(evidence.table, width)
+    yield Text()
+    yield from _remark("why", evidence.why, "bold cyan", width)
+    for note in evidence.notes:
+        yield from _remark("note", note, "bold", width)
+    yield from _remark("proven" if finding.proven else "not proven", evidence.basis, "bold", width)
+    yield from _remark("fix", finding.fix, "bold green", width)
+    for edit in finding.edits:
+        yield from _edit(edit)
+
+
+def _excerpt(excerpt: Excerpt, style: str, underline: str) -> Iterator[Text]:
+    within = f" in {excerpt.function}" if excerpt.function not in ("", "<module>") else ""
+    yield Text.assemble(
+        "  ", (printable(f"{excerpt.file}:{excerpt.line}"), _GUTTER), printable(within)
+    )
+    digits = len(str(excerpt.first_line + len(excerpt.lines) - 1))
+    for number, line in enumerate(excerpt.lines, excerpt.first_line):
+        yield Text.assemble((f"  {number:>{digits}} |", _GUTTER), f" {printable(line)}".rstrip())
+        if number == excerpt.line:
+            indent = cell_len(printable(line[: excerpt.start]))
+            marks = underline * max(1, cell_len(printable(line[excerpt.start : excerpt.end])))
+            pointer = f"{' ' * indent}{marks} {printable(excerpt.label)}"
+            yield Text.assemble((f"  {'':>{digits}} | ", _GUTTER), (pointer, style))
+
+
+def _table(table: Table, width: int) -> Iterator[Text]:
+    grid = [["", *table.columns], *([row.label, *row.cells] for row in table.rows)]
+    grid = [[printable(cell) for cell in row] for row in grid]
+    widths = [max(map(cell_len, column)) + 3 for column in zip(*grid, strict=True)]
+    if sum(widths) > width:  # side by side would wrap, so one side after the other
+        for at, heading in enumerate(grid[0][1:], 1):
+            yield Text(f"  {heading}", "bold")
+            yield from (
+                Text.assemble((f"    {_pad(row[0], widths[0])}", "dim"), row[at])
+                for row in grid[1:]
+            )
+        return
+    for row in grid:
+        cells = "".join(map(_pad, row[1:], widths[1:])).rstrip()
+        yield Text.assemble(
+            (f"  {_pad(row[0], widths[0])}", "dim"), (cells, "" if row[0] else "bold")
+        )
+
+
+def _pad(cell: str, width: int) -> str:
+    return cell + " " * (width - cell_len(cell))
+
+
+def _remark(label: str, text: str, style: str, width: int) -> Iterator[Text]:
+    lead = f"  {label}: "
+    for paragraph in map(printable, text.split("\n") if text else ()):
+        if paragraph.startswith("    "):
+            yield Text(" " * len(lead) + paragraph, "green")
+            continue
+        for line in textwrap.wrap(
+            paragraph, max(width - len(lead), 30), break_long_words=False, break_on_hyphens=False
+        ):
+            yield Text.assemble((lead, style), line)
+            lead = " " * len(lead)
+
+
+def _edit(edit: Edit) -> Iterator[Text]:
+    yield Text()
+    yield Text(printable(f"  {edit.file}:{edit.line}"), _GUTTER)
+    digits = len(str(edit.line + max(len(edit.old), len(edit.new))))
+    for sign, lines, style in (("-", edit.old, "red"), ("+", edit.new, "green")):
+        for number, line in enumerate(lines, edit.line):
+            yield Text.assemble(
+                (f"  {number:>{digits}} ", _GUTTER), (f"{sign} {printable(line)}", style)
+            )

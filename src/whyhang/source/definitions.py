@@ -1,0 +1,109 @@
+"""Which statements may have given a variable the value that it has at some point."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from whyhang.source import knowledge
+from whyhang.source.flow import Node, Role, spelling, within
+from whyhang.source.module import Function
+from whyhang.source.project import MUTATORS
+
+
+@dataclass(frozen=True)
+class Definition:
+    function: Function
+    node: Node
+    target: ast.expr
+    values: tuple[ast.expr, ...]  # what goes into it; none where a collective makes it equal
+    pick: tuple[int, ...] = ()  # its place in an unpacked value
+    replaces: bool = True  # else it changes what the variable holds, or adds to it
+    key: ast.expr | None = None  # where it assigns to one item
+
+    @property
+    def is_item(self) -> bool:
+        """Whether it is a loop's variable, which gets one item of the value."""
+        return self.node.role is Role.BIND
+
+
+def reaching(name: str, node: Node, function: Function) -> tuple[list[Definition], bool]:
+    """The definitions that may reach the node, and whether a way from the entry meets none."""
+    found: list[Definition] = []
+    from_entry = node is function.flow.entry
+    seen: set[Node] = set()
+    pending = list(function.flow.before(node))
+    while pending:
+        earlier = pending.pop()
+        if earlier in seen:
+            continue
+        seen.add(earlier)
+        here = [each for each in made_at(earlier, function) if spelling(each.target) == name]
+        found += here
+        if not any(definition.replaces for definition in here):
+            from_entry |= earlier is function.flow.entry
+            pending += function.flow.before(earlier)
+    return found, from_entry
+
+
+def anywhere(name: str, function: Function) -> list[Definition]:
+    every = (each for node in function.flow.nodes for each in made_at(node, function))
+    return [definition for definition in every if spelling(definition.target) == name]
+
+
+def made_at(node: Node, function: Function) -> Iterator[Definition]:
+    syntax = node.syntax
+    if node.role is Role.BIND and isinstance(syntax, ast.For | ast.AsyncFor | ast.comprehension):
+        yield from _unpack(syntax.target, syntax.iter, node, function)
+    elif node.role is Role.ENTER and isinstance(syntax, ast.With | ast.AsyncWith):
+        for item in syntax.items:
+            if item.optional_vars:
+                yield from _unpack(item.optional_vars, item.context_expr, node, function)
+    elif node.role is Role.CALL and isinstance(syntax, ast.Call):
+        yield from _by_call(syntax, node, function)
+    elif node.role is Role.TEST and node.test:
+        for part in within(node.test):
+            if isinstance(part, ast.NamedExpr):
+                yield Definition(function, node, part.target, (part.value,))
+    elif node.role is Role.STATEMENT:
+        yield from _by_assignment(node, function)
+
+
+def _by_assignment(node: Node, function: Function) -> Iterator[Definition]:
+    match node.syntax:
+        case ast.Assign(targets=targets, value=value):
+            for target in targets:
+                yield from _unpack(target, value, node, function)
+        case ast.AnnAssign(target=target, value=ast.expr() as value):
+            yield from _unpack(target, value, node, function)
+        case ast.AugAssign(target=target, value=value):
+            whole = target.value if isinstance(target, ast.Subscript) else target
+            yield Definition(function, node, whole, (value,), replaces=False)
+
+
+def _by_call(call: ast.Call, node: Node, function: Function) -> Iterator[Definition]:
+    called = function.module.resolve(call.func)
+    if called in knowledge.EQUALISERS and call.args:
+        yield Definition(function, node, call.args[0], ())
+    elif called == "random.shuffle" and call.args:
+        yield Definition(function, node, call.args[0], (call,), replaces=False)
+    elif isinstance(call.func, ast.Attribute) and call.func.attr in MUTATORS:
+        given = (*call.args, *(keyword.value for keyword in call.keywords))
+        yield Definition(function, node, call.func.value, given, replaces=False)
+
+
+def _unpack(
+    target: ast.expr, value: ast.expr, node: Node, function: Function, pick: tuple[int, ...] = ()
+) -> Iterator[Definition]:
+    if isinstance(target, ast.Tuple | ast.List):
+        for at, part in enumerate(target.elts):
+            yield from _unpack(part, value, node, function, (*pick, at))
+    elif isinstance(target, ast.Starred):
+        yield Definition(function, node, target.value, (value,), pick[:-1])
+    elif isinstance(target, ast.Subscript):
+        yield Definition(
+            function, node, target.value, (value,), pick, replaces=False, key=target.slice
+        )
+    else:
+        yield Definition(function, node, target, (value,), pick)

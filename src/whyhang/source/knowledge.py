@@ -1,0 +1,86 @@
+"""What is known of libraries: which of their values differ by rank, and which are made equal."""
+
+from enum import Enum
+from fnmatch import fnmatchcase
+
+
+class Origin(Enum):
+    """Why a value differs by rank. Each is worded to follow "which"."""
+
+    RANK = "is the rank"
+    DATA = "each rank reads from its own share of the data"
+    CLOCK = "each rank reads from its own clock"
+    FILES = "each rank reads from the file system at its own moment"
+    MACHINE = "differs between processes"
+    SET_ORDER = "is a set, whose order differs between processes"
+    RANDOM = "is a random draw, the same on all ranks only while their generators stay in step"
+
+
+_CALLS = {
+    Origin.RANK: "*.get_rank *.get_node_local_rank *.get_local_rank *.get_group_rank *.Get_rank "
+    "torch.cuda.current_device",
+    Origin.DATA: "*DataLoader *DistributedSampler *.split_dataset_by_node *.split_between_processes",
+    Origin.CLOCK: "time.time time.time_ns time.monotonic* time.perf_counter* time.process_time "
+    "time.strftime datetime.*.now datetime.*.utcnow datetime.*.today timeit.default_timer",
+    Origin.FILES: "os.path.exists os.path.is* os.path.get* os.listdir os.scandir os.walk os.stat "
+    "os.access glob.*glob shutil.disk_usage *.exists *.is_file *.is_dir *.iterdir *.glob *.rglob",
+    Origin.MACHINE: "os.getpid socket.gethostname platform.node uuid.uuid* id hash psutil.* "
+    "resource.getrusage torch.cuda.*memory_* torch.cuda.mem_get_info tempfile.*",
+    Origin.RANDOM: "random.* numpy.random.* torch.rand* torch.bernoulli torch.multinomial "
+    "torch.normal secrets.* *.uniform_",
+}
+_NOT_RANDOM = ("*.seed", "*.Random", "*.default_rng", "*.RandomState")
+
+# Variables and attributes that hold the rank, by convention or in a framework.
+RANK_NAMES = frozenset(
+    "rank local_rank global_rank node_rank process_index local_process_index".split()
+)
+FIRST_RANK_FLAGS = frozenset(
+    "is_main_process is_local_main_process is_global_zero is_world_process_zero "
+    "is_local_process_zero".split()
+)
+RANK_VARIABLES = frozenset(
+    "RANK LOCAL_RANK NODE_RANK SLURM_PROCID SLURM_LOCALID OMPI_COMM_WORLD_RANK".split()
+)
+SPAWNERS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
+
+# Methods that a framework calls with one rank's batch, and their parameters that are not the batch.
+BATCH_METHODS = frozenset(
+    "forward backward training_step validation_step test_step predict_step compute_loss "
+    "on_train_batch_start on_train_batch_end on_validation_batch_end __getitem__".split()
+)
+NOT_THE_BATCH = frozenset("self ctx batch_idx dataloader_idx trainer pl_module model".split())
+
+# Calls that leave their first argument the same on every rank, and calls whose result is.
+EQUALISERS = frozenset(
+    f"torch.distributed.{name}"
+    for name in (
+        "all_reduce broadcast broadcast_object_list all_gather all_gather_object "
+        "all_gather_into_tensor".split()
+    )
+)
+_EQUAL_RESULTS = (
+    "*.get_world_size *.gather_for_metrics *accelerator.gather *accelerator.reduce *.all_gather "
+    "*.all_reduce *.broadcast *.check_trigger *.reduce_boolean_decision *.gather_object "
+    "*.broadcast_object_list *.full_tensor"
+)
+
+# Calls whose result has as many items as their first argument, or as the object that they are on.
+KEEP_SIZE = frozenset(
+    "enumerate list tuple sorted reversed iter dict zip tqdm trange track items keys values copy "
+    "islice DataLoader TensorDataset prepare to cuda cpu detach clone tolist".split()
+)
+
+
+def origin_of_call(name: str) -> Origin | None:
+    if _matches(name, _NOT_RANDOM):
+        return None
+    return next((origin for origin, names in _CALLS.items() if _matches(name, names.split())), None)
+
+
+def gives_equal_result(name: str) -> bool:
+    return _matches(name, _EQUAL_RESULTS.split())
+
+
+def _matches(name: str, patterns: list[str] | tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)

@@ -1,0 +1,112 @@
+"""Finds the point in the source that each frame of a stack is at."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from dataclasses import dataclass, field
+
+from whyhang.model.code import Frame, Stack
+from whyhang.source.flow import Node, Role, spelling
+from whyhang.source.module import Function
+from whyhang.source.project import Project
+
+_INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+_ROLE_THAT_CALLS = {
+    "__next__": Role.FETCH,
+    "__iter__": Role.FETCH,
+    "__enter__": Role.ENTER,
+    "__exit__": Role.LEAVE,
+}
+
+
+@dataclass(frozen=True)
+class Point:
+    function: Function
+    node: Node
+    direct: bool = field(
+        default=True, compare=False
+    )  # called by the point before, not by a library
+
+
+Path = tuple[Point, ...]  # outermost first
+
+
+def locate(project: Project, stack: Stack, inside: str = "") -> Path:
+    """The frames whose source the project has. `inside` names what the last frame is calling."""
+    path: list[Point] = []
+    direct = True
+    for at, frame in enumerate(stack):
+        module = project.modules.get(frame.file)
+        if module is None or frame.function == "<lambda>":
+            direct = False
+            continue
+        function = module.function_at(frame.line, frame.function)
+        if frame.function in _INLINE and path and path[-1].function is function:
+            direct = path.pop().direct
+        callee = stack[at + 1] if at + 1 < len(stack) else None
+        role = _role_for(project, callee, inside)
+        node = _node_at(function, frame, role, callee.function if callee else inside)
+        path.append(Point(function, node, direct and not function.is_generator))
+        direct = True
+    return tuple(path)
+
+
+def _role_for(project: Project, callee: Frame | None, inside: str) -> Role | None:
+    module = callee and project.modules.get(callee.file)
+    if callee and module and module.function_at(callee.line, callee.function).is_generator:
+        return Role.FETCH
+    return _ROLE_THAT_CALLS.get(callee.function if callee else inside)
+
+
+def _node_at(function: Function, frame: Frame, role: Role | None, callee: str) -> Node:
+    here = [node for node in function.flow.nodes if _covers(node, frame.line)]
+    for node in here:
+        if node.role is role:
+            return node
+    calls = [node for node in here if node.role is Role.CALL]
+    if frame.end_column is not None:
+        end = (frame.end_line, frame.end_column)
+        exact = [node for node in calls if _end(node) == end]
+    else:
+        # Nodes were made last to first, so the outermost call comes first.
+        exact = sorted(calls, key=lambda node: -_likeness(node, function, callee))
+    others = [
+        node for node in here if node.role not in (Role.CALL, Role.BIND, Role.LOOP, Role.LEAVE)
+    ]
+    return (exact or others or here or [function.flow.entry])[0]
+
+
+def _end(node: Node) -> tuple[int | None, int | None]:
+    return getattr(node.syntax, "end_lineno", None), getattr(node.syntax, "end_col_offset", None)
+
+
+def _covers(node: Node, line: int) -> bool:
+    """For a compound statement, only its head counts."""
+    syntax = node.syntax
+    if syntax is None or node.role is Role.HANDLER:
+        return False
+    first: ast.AST = syntax
+    last: ast.AST = node.test or syntax
+    if isinstance(syntax, ast.comprehension):
+        first, last = syntax.target, node.test or syntax.iter
+    elif isinstance(syntax, ast.For | ast.AsyncFor):
+        last = syntax.iter
+    elif isinstance(syntax, ast.With | ast.AsyncWith):
+        last = syntax.items[-1].context_expr
+    return bool(getattr(first, "lineno", line + 1) <= line <= getattr(last, "end_lineno", 0))
+
+
+def _likeness(node: Node, function: Function, callee: str) -> int:
+    """Python 3.10 gives no columns, so the call is told from others on its line by what it calls."""
+    assert isinstance(node.syntax, ast.Call)
+    called = node.syntax.func
+    if (called.attr if isinstance(called, ast.Attribute) else spelling(called)) == callee:
+        return 3
+    name = spelling(called)
+    if not name or hasattr(builtins, name):
+        return 0
+    is_object = name.partition(".")[0] not in function.module.imports and name.count(
+        "."
+    ) <= name.startswith("self.")
+    return 2 if is_object == (callee in ("_wrapped_call_impl", "_call_impl", "__call__")) else 1

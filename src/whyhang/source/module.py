@@ -1,0 +1,163 @@
+"""One file: its functions, its classes, and what its imported names stand for."""
+
+from __future__ import annotations
+
+import ast
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from whyhang.model.code import Span
+from whyhang.source.flow import Flow, Node, Role, spelling, within
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+@dataclass(eq=False)
+class Function:
+    """A `def`, or the top level of a module."""
+
+    module: Module
+    syntax: Definition | ast.Module
+    parent: Function | None = None
+    owner: ast.ClassDef | None = None
+
+    @property
+    def name(self) -> str:
+        return "<module>" if isinstance(self.syntax, ast.Module) else self.syntax.name
+
+    @cached_property
+    def flow(self) -> Flow:
+        return Flow(self.syntax.body)
+
+    @cached_property
+    def parts(self) -> list[ast.AST]:
+        return list(within(self.syntax))
+
+    @cached_property
+    def parameters(self) -> list[str]:
+        if isinstance(self.syntax, ast.Module):
+            return []
+        given = self.syntax.args
+        every = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)
+        return [parameter.arg for parameter in every if parameter]
+
+    @property
+    def takes_self(self) -> bool:
+        decorators = getattr(self.syntax, "decorator_list", ())
+        return self.owner is not None and "staticmethod" not in map(spelling, decorators)
+
+    @cached_property
+    def is_generator(self) -> bool:
+        return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in self.parts)
+
+    def node_of(self, syntax: ast.AST) -> Node:
+        """The first point of the flow at which this piece of the function has been evaluated."""
+        for part in (syntax, *self.module.ancestors(syntax)):
+            if found := self.flow.find(
+                part, Role.CALL, Role.STATEMENT, Role.TEST, Role.FETCH, Role.ENTER
+            ):
+                return found
+        return self.flow.entry
+
+
+class Module:
+    def __init__(self, file: str, name: str, text: str) -> None:
+        """Raises SyntaxError, ValueError or RecursionError for text that this Python cannot parse."""
+        self.file, self.name, self.text = file, name, text
+        self.lines = text.split("\n")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.top = Function(self, ast.parse(text))
+        self.functions = [self.top]
+        self.classes: dict[str, ast.ClassDef] = {}
+        self.imports: dict[str, str] = {}
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._index()
+
+    def _index(self) -> None:
+        pending: list[tuple[ast.AST, Function, ast.ClassDef | None]] = [
+            (self.top.syntax, self.top, None)
+        ]
+        while pending:
+            syntax, function, owner = pending.pop()
+            if isinstance(syntax, Definition):
+                function, owner = Function(self, syntax, function, owner), None
+                self.functions.append(function)
+            elif isinstance(syntax, ast.ClassDef):
+                owner = self.classes[syntax.name] = syntax
+            elif isinstance(syntax, ast.Import | ast.ImportFrom):
+                self.imports.update(self._imported(syntax))
+            for child in ast.iter_child_nodes(syntax):
+                self._parents[child] = syntax
+                pending.append((child, function, owner))
+
+    def _imported(self, statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, str]]:
+        for alias in statement.names:
+            if isinstance(statement, ast.ImportFrom):
+                depth = statement.level - self.file.endswith("__init__.py")
+                package = self.name.split(".")[: -depth or None] if statement.level else []
+                base = [*package, *filter(None, [statement.module])]
+                yield alias.asname or alias.name, ".".join([*base, alias.name])
+            elif alias.asname:
+                yield alias.asname, alias.name
+            else:
+                yield (root := alias.name.partition(".")[0]), root
+
+    def resolve(self, expression: ast.AST) -> str:
+        """The full name behind a chain of names: `dist.barrier` is `torch.distributed.barrier`."""
+        root, dot, rest = spelling(expression).partition(".")
+        return self.imports.get(root, root) + dot + rest
+
+    def spell(self, full_name: str) -> str | None:
+        """How this file would write a module's name, or None if it has not imported it."""
+        matches = [
+            alias + full_name[len(meant) :]
+            for alias, meant in self.imports.items()
+            if f"{full_name}.".startswith(f"{meant}.")
+        ]
+        return min(matches, key=len, default=None)
+
+    def parent(self, syntax: ast.AST) -> ast.AST | None:
+        return self._parents.get(syntax)
+
+    def ancestors(self, syntax: ast.AST) -> Iterator[ast.AST]:
+        while (parent := self._parents.get(syntax)) is not None:
+            yield parent
+            syntax = parent
+
+    def statement(self, syntax: ast.AST) -> ast.stmt:
+        return next(
+            part for part in (syntax, *self.ancestors(syntax)) if isinstance(part, ast.stmt)
+        )
+
+    def function_at(self, line: int, name: str = "") -> Function:
+        """The innermost function around the line, or the one of this name if several are."""
+        around = [
+            function
+            for function in self.functions[1:]
+            if isinstance(function.syntax, Definition)
+            and min(part.lineno for part in (function.syntax, *function.syntax.decorator_list))
+            <= line
+            and line <= (function.syntax.end_lineno or line)
+        ]
+        named = [function for function in (self.top, *around) if function.name == name]
+        return (named or around or [self.top])[-1]
+
+    def span(self, syntax: ast.AST) -> Span:
+        if isinstance(syntax, ast.comprehension):
+            syntax = syntax.iter
+        elif isinstance(syntax, ast.match_case):
+            syntax = syntax.pattern
+        place = [
+            getattr(syntax, name, None) for name in ("end_lineno", "col_offset", "end_col_offset")
+        ]
+        return Span(self.file, getattr(syntax, "lineno", 1), *place)
+
+    def quote(self, syntax: ast.AST) -> str:
+        """The source of an expression, on one line."""
+        span = self.span(syntax)
+        if span.end_line != span.line:
+            return ast.unparse(syntax)
+        return self.lines[span.line - 1].encode()[span.column : span.end_column].decode()

@@ -1,0 +1,346 @@
+"""Follows a value back to what makes it differ by rank: the rank, the data, the clock and so on."""
+
+from __future__ import annotations
+
+import ast
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from whyhang.source import definitions, knowledge
+from whyhang.source.definitions import Definition
+from whyhang.source.flow import COMPREHENSIONS, Node, Role, spelling
+from whyhang.source.knowledge import Origin
+from whyhang.source.module import Function
+from whyhang.source.project import Project, Site, argument_for
+
+_MOST_QUESTIONS = 4000
+# Equal seeds make most random draws equal, so any other origin is the likelier one.
+_COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3}
+
+
+class Aspect(Enum):
+    VALUE = auto()
+    SIZE = auto()  # how many items it has
+
+
+@dataclass(frozen=True)
+class Hop:
+    """A variable on the way, or a branch that decides what the previous one is given."""
+
+    function: Function
+    syntax: ast.AST
+    definition: Definition | None = None
+    branch: Node | None = None
+
+
+@dataclass(frozen=True)
+class Trail:
+    origin: Origin
+    hops: tuple[Hop, ...]
+    source: Hop
+
+    def after(self, hop: Hop) -> Trail:
+        return replace(self, hops=self.hops[self.hops.index(hop) + 1 :])
+
+
+@dataclass(frozen=True)
+class _Question:
+    syntax: ast.AST
+    function: Function
+    aspect: Aspect
+    callers: tuple[Site, ...]
+    pick: tuple[int, ...] = ()
+    hops: tuple[Hop, ...] = field(default=(), compare=False)
+    share: Hop | None = field(default=None, compare=False)  # the subscript that this is an index of
+
+    def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> _Question:
+        return replace(self, syntax=syntax, aspect=aspect or self.aspect, pick=())
+
+    def each(self, parts: Iterable[ast.AST], aspect: Aspect | None = None) -> list[_Question]:
+        return [self.about(part, aspect) for part in parts]
+
+    def answer(self, origin: Origin) -> Trail:
+        if (
+            origin is Origin.RANK and self.share
+        ):  # data[rank::size] is this rank's share of the data
+            return Trail(Origin.DATA, self.hops, self.share)
+        return Trail(origin, self.hops, Hop(self.function, self.syntax))
+
+
+Step = _Question | Trail
+
+
+def trace(
+    project: Project,
+    syntax: ast.expr,
+    function: Function,
+    aspect: Aspect = Aspect.VALUE,
+    callers: tuple[Site, ...] = (),
+) -> Trail | None:
+    """The shortest trail to an origin. `callers`, if known, are the calls that led to the function."""
+    tracer, order = _Tracer(project), itertools.count()
+    heap: list[tuple[int, int, Step]] = [(0, 0, _Question(syntax, function, aspect, callers))]
+    asked: set[_Question] = set()
+    while heap and len(asked) < _MOST_QUESTIONS:
+        cost, _, step = heapq.heappop(heap)
+        if isinstance(step, Trail):
+            return step
+        if step not in asked:
+            asked.add(step)
+            for following in tracer.expand(step):
+                extra = _COST_OF.get(following.origin, 0) if isinstance(following, Trail) else 1
+                heapq.heappush(heap, (cost + extra, next(order) + 1, following))
+    return None
+
+
+def trace_branch(
+    project: Project, branch: Node, function: Function, callers: tuple[Site, ...] = ()
+) -> Trail | None:
+    aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
+    return trace(project, branch.test, function, aspect, callers) if branch.test else None
+
+
+class _Tracer:
+    def __init__(self, project: Project) -> None:
+        self._project = project
+
+    def expand(self, asked: _Question) -> Iterable[Step]:
+        syntax = asked.syntax
+        match syntax:
+            case ast.Name():
+                return self._name(asked, syntax.id)
+            case ast.Attribute():
+                return self._attribute(asked, syntax)
+            case ast.Subscript():
+                return self._subscript(asked, syntax)
+            case ast.Call():
+                return self._call(asked, syntax)
+            case ast.Tuple() | ast.List() if asked.pick and asked.pick[0] < len(syntax.elts):
+                return [replace(asked, syntax=syntax.elts[asked.pick[0]], pick=asked.pick[1:])]
+            case ast.IfExp():
+                return [
+                    asked.about(syntax.test, Aspect.VALUE),
+                    *asked.each([syntax.body, syntax.orelse]),
+                ]
+            case ast.Compare(ops=[ast.In() | ast.NotIn()]):
+                return [asked.about(syntax.left), asked.about(syntax.comparators[0], Aspect.SIZE)]
+        if isinstance(syntax, COMPREHENSIONS):
+            return self._comprehension(asked, syntax)
+        if asked.aspect is Aspect.SIZE and isinstance(syntax, ast.Tuple | ast.List | ast.Dict):
+            return []
+        if asked.aspect is Aspect.SIZE and isinstance(syntax, ast.BinOp):
+            return asked.each([syntax.left, syntax.right])
+        return asked.each(ast.iter_child_nodes(syntax), Aspect.VALUE)
+
+    def _name(self, asked: _Question, name: str) -> Iterator[Step]:
+        function = asked.function
+        use = function.node_of(asked.syntax)
+        found, from_entry = definitions.reaching(name, use, function)
+        for definition in found:
+            yield from self._definition(asked, definition, use)
+        if from_entry and name in function.parameters:
+            yield from self._parameter(asked, name)
+        elif from_entry and not found:
+            yield from self._outer(asked, name)
+
+    def _outer(self, asked: _Question, name: str) -> Iterator[Step]:
+        """A variable of an enclosing function, of the module, or of another module."""
+        module, scope = asked.function.module, asked.function.parent
+        if imported := self._project.defined(module.imports.get(name, "")):
+            (module, name), scope = imported, imported[0].top
+        while scope is not None:
+            outside = replace(asked, function=scope, callers=())
+            found = definitions.anywhere(name, scope)
+            if scope is module.top:
+                found += [
+                    d
+                    for f in module.functions
+                    if _shares(f, name)
+                    for d in definitions.anywhere(name, f)
+                ]
+            for definition in found:
+                yield from self._definition(outside, definition, None)
+            if name in scope.parameters:
+                yield from self._parameter(outside, name)
+            scope = None if found or name in scope.parameters else scope.parent
+
+    def _definition(self, asked: _Question, made: Definition, use: Node | None) -> Iterator[Step]:
+        function = made.function
+        callers = asked.callers if function is asked.function else ()
+        hops = (*asked.hops, Hop(function, made.target, made))
+        there = replace(asked, function=function, callers=callers, hops=hops)
+        if made.key is not None:
+            yield there.about(made.key, Aspect.VALUE)
+        if made.is_item:
+            yield from self._item(there, made.values[0], made.pick)
+        elif made.replaces:
+            yield from (
+                replace(there, syntax=value, pick=made.pick + asked.pick) for value in made.values
+            )
+        elif asked.aspect is Aspect.VALUE or _extends(made):
+            yield from there.each(made.values)
+        if made.values:
+            yield from self._guards(there, made.node, use)
+
+    def _item(self, asked: _Question, iterable: ast.expr, pick: tuple[int, ...]) -> Iterator[Step]:
+        called = spelling(iterable.func) if isinstance(iterable, ast.Call) else ""
+        if isinstance(iterable, ast.Call) and pick and iterable.args:
+            if called == "enumerate":
+                yield from self._item(asked, iterable.args[0], pick[1:]) if pick[0] else ()
+                return
+            if called == "zip" and pick[0] < len(iterable.args):
+                yield from self._item(asked, iterable.args[pick[0]], pick[1:])
+                return
+        yield asked.about(iterable, Aspect.VALUE)
+
+    def _guards(self, asked: _Question, node: Node, use: Node | None) -> Iterator[Step]:
+        """The branches that decide whether the node runs, without those that the use is under too."""
+        flow = asked.function.flow
+        for branch, edge in flow.guards(node):
+            shared = use is not None and (use is branch or use in flow.arm(branch, edge))
+            if branch.test and not shared:
+                aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
+                hops = (*asked.hops, Hop(asked.function, branch.test, branch=branch))
+                yield replace(asked.about(branch.test, aspect), hops=hops)
+
+    def _parameter(self, asked: _Question, name: str) -> Iterator[Step]:
+        function = asked.function
+        sites = asked.callers[-1:] or self._project.callers(function)
+        sites = [site for site in sites if function in self._project.callees(site[1], site[0])]
+        if name in knowledge.RANK_NAMES or self._is_spawn_index(function, name):
+            yield from [asked.answer(Origin.RANK)] if asked.aspect is Aspect.VALUE else ()
+        elif function.name in knowledge.BATCH_METHODS and name not in knowledge.NOT_THE_BATCH:
+            yield asked.answer(Origin.DATA)
+        elif not (function.takes_self and name == function.parameters[0]):
+            for caller, call in sites or self._project.callers(function):
+                if (argument := argument_for(name, function, call)) is not None:
+                    yield replace(
+                        asked, syntax=argument, function=caller, callers=asked.callers[:-1]
+                    )
+
+    def _is_spawn_index(self, function: Function, name: str) -> bool:
+        return function.parameters[0] == name and any(
+            isinstance(part, ast.Call)
+            and caller.module.resolve(part.func) in knowledge.SPAWNERS
+            and any(spelling(given).rpartition(".")[2] == function.name for given in part.args[:1])
+            for caller in self._project.functions
+            for part in caller.parts
+        )
+
+    def _attribute(self, asked: _Question, attribute: ast.Attribute) -> Iterator[Step]:
+        name, function = attribute.attr, asked.function
+        if name in knowledge.RANK_NAMES or name in knowledge.FIRST_RANK_FLAGS:
+            yield asked.answer(Origin.RANK)
+            return
+        if name in ("device", "dtype", "ndim", "training"):
+            return
+        use = function.node_of(attribute)
+        near, from_entry = definitions.reaching(spelling(attribute) or "?", use, function)
+        owner = self._project.class_of(attribute.value, function)
+        far = [
+            made
+            for storer, store in (self._project.stores(name) if from_entry else ())
+            if not (owner and storer.owner and storer.owner is not owner[1] and not owner[1].bases)
+            for made in definitions.anywhere(spelling(store), storer)
+        ]
+        for made in dict.fromkeys(near + far):
+            yield from self._definition(asked, made, use if made.function is function else None)
+        for getter in self._project.functions:
+            if getter.name == name and "property" in map(
+                spelling, getattr(getter.syntax, "decorator_list", ())
+            ):
+                yield from self._results(replace(asked, callers=()), getter)
+        if not near and not far:
+            yield asked.about(attribute.value, Aspect.SIZE if name == "shape" else None)
+
+    def _subscript(self, asked: _Question, subscript: ast.Subscript) -> Iterator[Step]:
+        index = subscript.slice
+        if isinstance(index, ast.Constant) and index.value in knowledge.RANK_VARIABLES:
+            yield asked.answer(Origin.RANK)
+            return
+        yield asked.about(subscript.value)
+        yield replace(
+            asked.about(index, Aspect.VALUE), share=asked.share or Hop(asked.function, subscript)
+        )
+
+    def _comprehension(
+        self, asked: _Question, syntax: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    ) -> Iterator[Step]:
+        for loop in syntax.generators:
+            yield asked.about(loop.iter, Aspect.SIZE)
+            yield from asked.each(loop.ifs, Aspect.VALUE)
+        if isinstance(syntax, ast.DictComp):
+            yield asked.about(syntax.key, Aspect.VALUE)
+            yield from asked.each([syntax.value] if asked.aspect is Aspect.VALUE else [])
+        elif asked.aspect is Aspect.VALUE or isinstance(syntax, ast.SetComp):
+            yield asked.about(syntax.elt, Aspect.VALUE)
+        if isinstance(syntax, ast.SetComp) and asked.aspect is Aspect.VALUE:
+            yield asked.answer(Origin.SET_ORDER)
+
+    def _call(self, asked: _Question, call: ast.Call) -> Iterator[Step]:
+        function = asked.function
+        method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
+        name = function.module.resolve(call.func) or f"?.{method}"
+        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
+        callees = [f for f in self._project.callees(call, function) if f.name != "__init__"]
+        if callees and len(asked.callers) < 12:
+            inside = replace(asked, callers=(*asked.callers, (function, call)))
+            for callee in callees:
+                yield from self._results(inside, callee)
+        elif knowledge.gives_equal_result(name):
+            return
+        elif any(
+            isinstance(part, ast.Constant) and part.value in knowledge.RANK_VARIABLES
+            for part in given
+        ):
+            yield asked.answer(Origin.RANK)
+        elif name == "len" or method in ("size", "numel"):
+            yield from asked.each(given[:1] if name == "len" else receiver, Aspect.SIZE)
+        elif asked.aspect is Aspect.SIZE:
+            yield from self._size_of_call(asked, name, given, receiver)
+        elif origin := knowledge.origin_of_call(name):
+            yield asked.answer(origin)
+        else:
+            yield from [asked.answer(Origin.SET_ORDER)] if name in ("set", "frozenset") else ()
+            yield from asked.each(given + receiver)
+
+    def _size_of_call(
+        self, asked: _Question, name: str, given: list[ast.expr], receiver: list[ast.expr]
+    ) -> Iterator[Step]:
+        origin = knowledge.origin_of_call(name)
+        if name.rpartition(".")[2] in knowledge.KEEP_SIZE:
+            yield from asked.each(given if name == "zip" else given[:1] + receiver)
+        elif origin in (Origin.FILES, Origin.MACHINE):
+            yield asked.answer(origin)
+        else:
+            yield from asked.each(given + receiver, Aspect.VALUE)
+
+    def _results(self, asked: _Question, callee: Function) -> Iterator[Step]:
+        inside = replace(asked, function=callee)
+        results = [
+            part
+            for part in callee.parts
+            if isinstance(part, ast.Return | ast.Yield | ast.YieldFrom)
+        ]
+        for result in results:
+            if result.value is not None and (
+                asked.aspect is Aspect.VALUE or type(result) is not ast.Yield
+            ):
+                yield replace(inside, syntax=result.value)
+            yield from self._guards(inside, callee.node_of(result), None)
+
+
+def _extends(made: Definition) -> bool:
+    """Whether the change adds as many items as its value has."""
+    syntax = made.node.syntax
+    if isinstance(syntax, ast.Call) and isinstance(syntax.func, ast.Attribute):
+        return syntax.func.attr in ("extend", "update")
+    return isinstance(syntax, ast.AugAssign) and not isinstance(syntax.target, ast.Subscript)
+
+
+def _shares(function: Function, name: str) -> bool:
+    return any(isinstance(part, ast.Global) and name in part.names for part in function.parts)

@@ -1,0 +1,194 @@
+"""The user's files together: which function a call reaches, and who calls a function."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import PurePath
+
+from whyhang.source.flow import spelling
+from whyhang.source.module import Function, Module
+
+Site = tuple[Function, ast.Call]
+_MOST_NAMESAKES = 3
+# Too common on tensors and containers to mean a method of the user's by name alone.
+_COMMON_METHODS = frozenset(
+    "add append backward close copy eval extend get item items join keys load log mean pop put "
+    "read state_dict step sum to train update values write".split()
+)
+
+
+class Project:
+    def __init__(
+        self, sources: Mapping[str, str], modules: Mapping[str, str] | None = None
+    ) -> None:
+        """`sources` is the text of each file, and `modules` the file of each importable name."""
+        self._sources, self._files = sources, modules or {}
+        names = {file: name for name, file in self._files.items() if not name.startswith("__")}
+        self.modules: dict[str, Module] = {}
+        for file, text in sources.items():
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                self.modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
+        self._by_name = {module.name: module for module in self.modules.values()}
+
+    def with_text(self, file: str, text: str) -> Project:
+        return Project({**self._sources, file: text}, self._files)
+
+    @cached_property
+    def functions(self) -> list[Function]:
+        return [function for module in self.modules.values() for function in module.functions]
+
+    def defined(self, full_name: str) -> tuple[Module, str] | None:
+        """The module of the project that a full name leads to, and the name within it."""
+        for _ in range(5):  # through a few packages that pass it on
+            owner, _, name = full_name.rpartition(".")
+            module = self._by_name.get(owner)
+            if module is None or name not in module.imports:
+                return module and (module, name)
+            full_name = module.imports[name]
+        return None
+
+    def callees(self, call: ast.Call, caller: Function) -> list[Function]:
+        """The functions of the user's that the call may run; for a class, its constructor."""
+        if (named := self._named(call.func, caller)) is not None:
+            return [named] if isinstance(named, Function) else self._methods(*named, "__init__")
+        if instance := self.class_of(call.func, caller):
+            return self._methods(*instance, "__call__") or self._methods(*instance, "forward")
+        if not isinstance(call.func, ast.Attribute):
+            return []
+        method = call.func.attr
+        if receiver := self.class_of(call.func.value, caller):
+            return self._methods(*receiver, method)
+        if (
+            spelling(call.func).partition(".")[0] in caller.module.imports
+            or method in _COMMON_METHODS
+        ):
+            return []
+        namesakes = [
+            f for f in self.functions if f.owner and f.name == method and method[:2] != "__"
+        ]
+        return namesakes if len(namesakes) <= _MOST_NAMESAKES else []
+
+    def callers(self, function: Function) -> list[Site]:
+        return self._callers.get(function, [])
+
+    def stores(self, attribute: str) -> list[tuple[Function, ast.Attribute]]:
+        """Each place that assigns to an attribute of this name, or changes what it holds."""
+        return self._stores.get(attribute, [])
+
+    def class_of(
+        self, value: ast.expr, user: Function, depth: int = 0
+    ) -> tuple[Module, ast.ClassDef] | None:
+        """The class of the user's that a name or attribute holds an instance of, wrapped or not."""
+        if isinstance(value, ast.Name) and user.takes_self and user.parameters[:1] == [value.id]:
+            return (user.module, user.owner) if user.owner else None
+        for function, assigned in self._assigned(value, user) if depth < 3 else ():
+            calls = [part for part in ast.walk(assigned) if isinstance(part, ast.Call)]
+            for call in calls:
+                if isinstance(named := self._named(call.func, function), tuple):
+                    return named
+            if not calls and (passed := self.class_of(assigned, function, depth + 1)):
+                return passed
+        return None
+
+    def _assigned(self, value: ast.expr, user: Function) -> Iterator[tuple[Function, ast.expr]]:
+        targets: list[tuple[Function, ast.AST]] = []
+        if isinstance(value, ast.Attribute):
+            own = isinstance(value.value, ast.Name) and value.value.id == "self"
+            targets += [
+                store for store in self.stores(value.attr) if own and store[0].owner is user.owner
+            ]
+        elif isinstance(value, ast.Name):
+            for scope in (user,) if value.id in user.parameters else (user, user.module.top):
+                targets += [(scope, name) for name in self._names_stored(scope).get(value.id, ())]
+        for function, target in targets:
+            statement = function.module.parent(target)
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+                yield function, statement.value
+
+    def _names_stored(self, function: Function) -> dict[str, list[ast.Name]]:
+        if function not in self._stored_names:
+            found = self._stored_names[function] = {}
+            for part in function.parts:
+                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                    found.setdefault(part.id, []).append(part)
+        return self._stored_names[function]
+
+    @cached_property
+    def _stored_names(self) -> dict[Function, dict[str, list[ast.Name]]]:
+        return {}
+
+    def _named(
+        self, value: ast.expr, user: Function
+    ) -> Function | tuple[Module, ast.ClassDef] | None:
+        module, name = user.module, spelling(value)
+        scope: Function | None = user
+        if name.partition(".")[0] in module.imports:
+            if (found := self.defined(module.resolve(value))) is None:
+                return None
+            (module, name), scope = found, found[0].top
+        while name and scope is not None and name not in scope.parameters:
+            for function in module.functions:
+                if function.parent is scope and function.name == name and function.owner is None:
+                    return function
+            scope = scope.parent
+        return (module, module.classes[name]) if name in module.classes else None
+
+    def _methods(
+        self, module: Module, owner: ast.ClassDef, name: str, depth: int = 0
+    ) -> list[Function]:
+        own = [f for f in module.functions if f.owner is owner and f.name == name]
+        for base in owner.bases if depth < 10 else ():
+            if not own and isinstance(named := self._named(base, module.top), tuple):
+                own = self._methods(*named, name, depth + 1)
+        return own[:1]
+
+    @cached_property
+    def _callers(self) -> dict[Function, list[Site]]:
+        found: dict[Function, list[Site]] = {}
+        for function in self.functions:
+            for part in function.parts:
+                if isinstance(part, ast.Call):
+                    for callee in self.callees(part, function):
+                        found.setdefault(callee, []).append((function, part))
+        return found
+
+    @cached_property
+    def _stores(self) -> dict[str, list[tuple[Function, ast.Attribute]]]:
+        found: dict[str, list[tuple[Function, ast.Attribute]]] = {}
+        for function in self.functions:
+            for part in function.parts:
+                if isinstance(part, ast.Attribute) and _is_changed(part, function.module):
+                    found.setdefault(part.attr, []).append((function, part))
+        return found
+
+
+MUTATORS = frozenset(
+    "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update".split()
+)
+
+
+def _is_changed(attribute: ast.Attribute, module: Module) -> bool:
+    parent = module.parent(attribute)
+    if isinstance(parent, ast.Subscript) and parent.value is attribute:
+        return isinstance(parent.ctx, ast.Store)
+    mutated = isinstance(parent, ast.Attribute) and parent.attr in MUTATORS
+    return mutated or isinstance(attribute.ctx, ast.Store)
+
+
+def argument_for(parameter: str, function: Function, call: ast.Call) -> ast.expr | None:
+    """What the call passes for one of the function's parameters; None if it takes the default."""
+    for keyword in call.keywords:
+        if keyword.arg == parameter:
+            return keyword.value
+    position = function.parameters.index(parameter) - function.takes_self
+    if position < 0:
+        return call.func.value if isinstance(call.func, ast.Attribute) else call.func
+    for at, argument in enumerate(call.args):
+        if isinstance(argument, ast.Starred):
+            return argument.value
+        if at == position:
+            return argument
+    return None

@@ -1,0 +1,62 @@
+"""How long each rank has gone without progress, and when that is long enough to speak up."""
+
+from collections.abc import Hashable, Iterable
+
+from whyhang.diagnose.job import Job
+
+_LONGEST_TICK = 2.0  # a longer gap means that we were suspended, probably along with the job
+_FAR_LONGER = 3
+
+
+class Silence:
+    """A clock that runs only while the job could be making progress."""
+
+    def __init__(self, now: float) -> None:
+        self._last_tick = now
+        self.elapsed = 0.0
+        self._progress: dict[int, float] = {}
+        self._latest = 0.0
+
+    def tick(self, now: float, *, paused: bool) -> None:
+        if not paused:
+            self.elapsed += min(now - self._last_tick, _LONGEST_TICK)
+        self._last_tick = now
+
+    def progress(self, pids: Iterable[int] = ()) -> None:
+        self._latest = self.elapsed
+        self._progress.update(dict.fromkeys(pids, self.elapsed))
+
+    def of(self, pid: int) -> float:
+        return self.elapsed - self._progress.setdefault(pid, self.elapsed)
+
+    @property
+    def of_job(self) -> float:
+        return self.elapsed - self._latest
+
+
+def silent_for(job: Job) -> float:
+    """The time without progress in the whole world, or in a wait and all the ranks behind it."""
+    quiet = {number: rank.quiet_for for number, rank in job.ranks.items()}
+    spells = [min(quiet.values(), default=0.0)]
+    for number, wait in job.waits.items():
+        involved, pending = {number}, set(wait.needs)
+        while pending:
+            involved.add(peer := pending.pop())
+            pending |= job.waits[peer].needs - involved if peer in job.waits else set()
+        if wait.needs and job.ranks[number].process.alive:
+            spells.append(min(quiet.get(peer, 0.0) for peer in involved))
+    return max(spells)
+
+
+class Patience:
+    """A wait that has once ended by itself is announced again only when it lasts far longer."""
+
+    def __init__(self, first: float) -> None:
+        self._first = first
+        self._longest: dict[Hashable, float] = {}
+
+    def is_spent(self, place: Hashable, seconds: float) -> bool:
+        return seconds >= max(self._first, _FAR_LONGER * self._longest.get(place, 0.0))
+
+    def ended(self, place: Hashable, seconds: float) -> None:
+        self._longest[place] = max(seconds, self._longest.get(place, 0.0))
