@@ -77,8 +77,9 @@ def watch_command(
         raise click.UsageError(_why_not_runnable(command[0]))
 
     # Imported late, so that --help is quick and other systems get the line above.
+    from whyhang.watcher.lookout import Options
     from whyhang.watcher.run_folder import RunFolder, UnusableFolder
-    from whyhang.watcher.watch import Options, Watch
+    from whyhang.watcher.watch import Watch
 
     try:
         folder = RunFolder(out)

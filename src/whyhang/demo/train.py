@@ -22,9 +22,9 @@ def make_loader(size: int) -> DataLoader:
     return DataLoader(data, batch_size=8, sampler=DistributedSampler(data, shuffle=False))
 
 
-@torch.no_grad()
 def validate(model: nn.Module, loader: DataLoader) -> float:
-    return float(sum(nn.functional.mse_loss(model(x), y) for x, y in loader)) / len(loader)
+    with torch.no_grad():
+        return float(sum(nn.functional.mse_loss(model(x), y) for x, y in loader)) / len(loader)
 
 
 def search(rank: int, meeting: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
+from whyhang.diagnose import frameworks
 from whyhang.diagnose.forks import Deed, Fork
 from whyhang.diagnose.job import Job
 from whyhang.model.finding import Edit
@@ -53,7 +54,9 @@ class Dialect:
 
 def agree(job: Job, fork: Fork) -> Remedy:
     module, statement = fork.point.function.module, fork.point.node.syntax
-    dialect = Dialect.of(job, module)
+    dialect, framework = Dialect.of(job, module), frameworks.in_use(job)
+    if framework is not None:
+        return Remedy(framework.agree)
     imports = (
         ()
         if module.spell("torch")
@@ -122,7 +125,7 @@ def _vote(job: Job, fork: Fork, statement: ast.If | ast.While, dialect: Dialect)
     outer = [
         branch
         for branch, _ in function.flow.guards(fork.point.node)
-        if branch.syntax in module.ancestors(statement)
+        if branch.syntax in list(module.ancestors(statement))
     ]
     if any(isinstance(b.syntax, ast.If) and trace_branch(job.project, b, function) for b in outer):
         return None  # not every rank gets here

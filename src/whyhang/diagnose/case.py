@@ -9,4 +9,10 @@ from whyhang.diagnose.job import Job
 class Case(Job):
     @cached_property
     def parting(self) -> parting.Parting | None:
+        """Within the user's own code."""
         return parting.find(self)
+
+    @cached_property
+    def with_libraries(self) -> "Case":
+        """The same job, with the source of its frameworks read as if it were the user's."""
+        return Case(self.snapshot, self.world, reads_libraries=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from whyhang.diagnose.forks import Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.pairing import ROOTED
 from whyhang.model import words
@@ -41,10 +42,13 @@ _PURPOSES = (
     ("torch/distributed/checkpoint/", "", "checkpoint"),
     ("torchmetrics/", "", "metric"),
 )
+TRAINING = ("gradients", "buffers", "DDP's forward", "FSDP", "SyncBatchNorm")
 
 
 def file(job: Job, path: str) -> str:
     folder = job.snapshot.folder
+    if path in job.snapshot.libraries:
+        return job.snapshot.libraries[path]
     return path.removeprefix(os.path.join(folder, "")) if folder else path
 
 
@@ -106,10 +110,16 @@ def code(job: Job, stack: Stack) -> str:
 
 def site(job: Job, stack: Stack) -> str:
     """`DDP(...), train.py:32`."""
-    frame = user_frame(stack) or (stack[-1] if stack else None)
+    frameworks = [frame for frame in stack if frame.is_in_framework]
+    frame = user_frame(stack) or next(reversed(frameworks or stack), None)
     if frame is None:
         return "an unknown line"
-    return f"{code(job, stack) or frame.function}, {place(job, frame)}"
+    written = code(job, stack) if frame.library is None else ""
+    return (
+        f"{written}, {place(job, frame)}"
+        if written
+        else f"{place(job, frame)} in {frame.function}".removesuffix(" in <module>")
+    )
 
 
 def callers(job: Job, stack: Stack) -> str:
@@ -118,6 +128,11 @@ def callers(job: Job, stack: Stack) -> str:
         stack
     )
     return " > ".join(f"{frame.function} ({place(job, frame)})" for frame in frames[-5:])
+
+
+def callers_note(job: Job, stack: Stack) -> tuple[str, ...]:
+    has_callers = sum(frame.function != "<module>" for frame in user_frames(stack)) > 1
+    return (f"reached through {callers(job, stack)}",) if has_callers else ()
 
 
 def purpose(stack: Stack) -> str:
@@ -147,6 +162,19 @@ def call(event: Event) -> str:
     return f"{text} ({purpose(event.stack)})" if purpose(event.stack) else text
 
 
+def next_call(job: Job, walker: Walker) -> str:
+    """The collective that a rank made next after a fork, in the user's words."""
+    events, first = job.ranks[walker.rank].events, walker.hop[1].event
+    onward = next((events[at:] for at, each in enumerate(events) if each is first), ())
+    made = next((each for each in onward if each.act in (Act.CALL, Act.BACKWARD)), None)
+    if made is None:
+        return "a collective"
+    written = code(job, made.stack)
+    if made.call is None or made.call.op in written:
+        return f"`{written}`" if written else made.call.op if made.call else "backward"
+    return f"the {made.call.op} inside `{written}`" if written else f"a {made.call.op}"
+
+
 def standing(job: Job, number: int) -> tuple[str, str]:
     """Where the rank is, or was last, and what it is doing there."""
     rank = job.ranks[number]
@@ -161,8 +189,10 @@ def standing(job: Job, number: int) -> tuple[str, str]:
         return site(job, thread.stack), "no collective"
     if last and last.act is Act.DESTROY:
         return site(job, last.stack), "none: it has left the group"
+    if rank.process.fatal and user_frame(rank.process.fatal.stack):
+        return site(job, rank.process.fatal.stack), "none: it has died"
     if rank.process.alive:
-        return "an unknown line", "no collective"
+        return f"after {site(job, last.stack)}" if last else "an unknown line", "no collective"
     return f"after {site(job, last.stack)}" if last else "an unknown line", "none: it has ended"
 
 
@@ -184,6 +214,15 @@ def by_behaviour(numbers: Iterable[int], behaviour: Callable[[int], object]) -> 
     for number in sorted(numbers):
         groups.setdefault(behaviour(number), []).append(number)
     return list(groups.values())
+
+
+def odd_ones_out(groups: list[list[int]]) -> tuple[int, ...]:
+    """All but the largest group; or all, if no group is the largest."""
+    ordered = sorted(groups, key=len)
+    has_majority = len(ordered) > 1 and len(ordered[-1]) > len(ordered[-2])
+    return tuple(
+        sorted(number for group in ordered[: -1 if has_majority else None] for number in group)
+    )
 
 
 def table(job: Job, culprits: Iterable[int] = ()) -> Table | None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import Hop, Mark
 from whyhang.model.code import below_user, user_frames
-from whyhang.model.events import Act, State
+from whyhang.model.events import Act, Event, State
 from whyhang.source import evaluate
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role
 from whyhang.source.knowledge import Origin
@@ -21,6 +21,7 @@ from whyhang.source.routes import Leg, Map, Route
 # How much each kind of support counts. Only their order matters.
 _SEEN, _TRACED, _TRACED_TO_CHANCE, _CAUGHT, _HINT = 8, 6, 4, 7, 1
 _ENOUGH = 2
+_FEW = 6
 
 
 class Deed(Enum):
@@ -51,6 +52,7 @@ class Fork:
     seen: bool = False  # captured values, batch counts or the rank's number bear it out
     support: int = 0
     jump: ast.stmt | None = None  # the break, continue or return that the culprit took
+    batches: int | None = None  # that the culprit's loader gave, if it ran out
 
     @property
     def point(self) -> Point:
@@ -77,7 +79,21 @@ class Forks:
         )
 
     def _all(self, one: Walker, other: Walker) -> Iterator[Fork]:
-        mine, theirs = self._route(one.hop), self._route(other.hop)
+        legs = [leg for walker in (one, other) if (leg := self._leg(walker.hop))]
+        if len(legs) < 2:
+            return
+        yield from self._along(one, other, *legs)
+        # A point that one rank passed in silence, the other may have passed too, and come round to again.
+        for near, far in (legs, legs[::-1]):
+            route = self._route(far)
+            if route and near.end in route.passed and near.end != near.start:
+                again = [Leg(near.end, leg.end) for leg in legs]
+                yield from (
+                    replace(f, support=f.support - _HINT) for f in self._along(one, other, *again)
+                )
+
+    def _along(self, one: Walker, other: Walker, my_leg: Leg, their_leg: Leg) -> Iterator[Fork]:
+        mine, theirs = self._route(my_leg), self._route(their_leg)
         if mine is None or theirs is None:
             return
         for path, edges in mine.turns.items():
@@ -108,7 +124,7 @@ class Forks:
         if not any(calls) or any(self._is_ruled_out(point, *way) for way in walkers.items()):
             return None
         agreeing = (
-            self._loop_ends_differ(point, walkers)
+            self._loop_ends_differ(path, walkers)
             if point.node.role is Role.LOOP
             else self._agreeing(point, walkers)
         )
@@ -130,7 +146,11 @@ class Forks:
         if point.node.role is Role.LOOP and not (trail or seen):
             support -= _HINT
         deed, edge, jump = self._deed(path, walkers, calls, trail)
-        return Fork(path, deed, walkers[edge], walkers[1 - edge], edge, trail, seen, support, jump)
+        last = self._last_batch(path, walkers[edge]) if deed is Deed.RAN_OUT and seen else None
+        batches = last.batch - 1 if last else None
+        return Fork(
+            path, deed, walkers[edge], walkers[1 - edge], edge, trail, seen, support, jump, batches
+        )
 
     def _is_ruled_out(self, point: Point, edge: int, walker: Walker) -> bool:
         """By a test on the rank alone, here or in a branch that leads here."""
@@ -156,11 +176,18 @@ class Forks:
             count += 0 if truth is None else 1 if truth is (edge == TAKEN) else -1
         return count
 
-    def _loop_ends_differ(self, point: Point, walkers: dict[int, Walker]) -> int | None:
+    def _loop_ends_differ(self, path: Path, walkers: dict[int, Walker]) -> int | None:
         """Like `_agreeing`, or None if the loops are known to be equally long."""
-        stayer, leaver = (walkers[edge].hop[0].event for edge in (TAKEN, NOT_TAKEN))
-        if stayer and leaver and leaver.state is State.EXHAUSTED and stayer.stack == leaver.stack:
-            return len(walkers) if stayer.batch >= leaver.batch else None
+        point = path[-1]
+        stayer, leaver = (self._last_batch(path, walkers[edge]) for edge in (TAKEN, NOT_TAKEN))
+        if stayer and leaver and leaver.state is State.EXHAUSTED:
+            return (
+                len(walkers)
+                if stayer.batch - (stayer.state is State.EXHAUSTED) >= leaver.batch
+                else None
+            )
+        if stayer and leaver and _first_turn(Mark.of(leaver)) is not None:
+            return None  # its loader had more to give
         assert point.node.test is not None
         lengths = [
             evaluate.length(
@@ -214,16 +241,29 @@ class Forks:
     def _path(self, mark: Mark) -> Path:
         return self._job.locate(mark.stack, "__next__" if mark.act is Act.BATCH else "")
 
-    def _route(self, hop: Hop) -> Route | None:
+    def _leg(self, hop: Hop) -> Leg | None:
         start, end = hop
         if end.stack and not self._path(end):
             return None
-        leg = Leg(
+        return Leg(
             self._path(start), self._path(end), _first_turn(start), _has_raised(hop), start != end
         )
+
+    def _route(self, leg: Leg) -> Route | None:
         if leg not in self._routes:
             self._routes[leg] = self._map.route(leg)
         return self._routes[leg]
+
+    def _last_batch(self, loop: Path, walker: Walker) -> Event | None:
+        """The last batch that this loop asked for before the end of the hop."""
+        end = walker.hop[1].event
+        for event in reversed(self._job.ranks[walker.rank].events):
+            if event.act is Act.BATCH and (end is None or event.time <= end.time):
+                path = self._path(Mark.of(event))
+                fetch = path[len(loop) - 1].node if len(path) >= len(loop) else None
+                if fetch and fetch.next == [loop[-1].node] and path[: len(loop) - 1] == loop[:-1]:
+                    return event
+        return None
 
 
 def _first_turn(mark: Mark) -> int | None:
@@ -279,6 +319,3 @@ def _jump(point: Point, edge: int) -> ast.stmt | None:
     # `if go_on: continue` followed by `break` has its jump outside the statement.
     nearby = [jump for jump in jumps if jump in inside] or (jumps if len(own) <= _FEW else [])
     return min(nearby, key=lambda jump: jump.lineno, default=None)
-
-
-_FEW = 6

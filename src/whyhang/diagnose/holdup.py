@@ -19,7 +19,8 @@ _DOING = {
     Activity.CHANNEL: "waits on a pipe, a socket or the terminal",
     Activity.CHILD: "waits for a child process",
     Activity.DISK: "waits for the disk or a network file system",
-    Activity.STOPPED: "has been stopped by a signal or a debugger",
+    Activity.STOPPED: "has been stopped by a signal",
+    Activity.TRACED: "has been stopped by a debugger",
     Activity.UNKNOWN: "does not return",
 }
 _FIXES = {
@@ -31,7 +32,8 @@ _FIXES = {
     Activity.CHANNEL: "check that the other end is alive and answers every request, and give the read a timeout",
     Activity.CHILD: "find out why that process does not end, and wait for it with a timeout",
     Activity.DISK: "check the mount that it reads from or writes to, for instance with `df` and `dmesg`",
-    Activity.STOPPED: "let it go on, with `kill -CONT` or from the debugger",
+    Activity.STOPPED: "find out what sent it SIGSTOP; `kill -CONT` lets it go on",
+    Activity.TRACED: "let it go on from the debugger",
     Activity.UNKNOWN: "find out why this call does not return, and give it a timeout",
 }
 

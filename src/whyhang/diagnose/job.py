@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
+from whyhang.diagnose import latecomers
 from whyhang.diagnose.pairing import Pairing, Slot
 from whyhang.diagnose.proof import deadlocked
 from whyhang.diagnose.waits import Wait, Waits, has_left, thread_of
@@ -19,11 +20,12 @@ from whyhang.source.project import Project
 
 
 class Job:
-    def __init__(self, snapshot: Snapshot, world: World) -> None:
-        self.snapshot, self.world = snapshot, world
-        self.ranks: dict[int, Rank] = {
-            rank.number: rank for rank in sorted(world.ranks, key=lambda r: r.number)
-        }
+    def __init__(self, snapshot: Snapshot, world: World, *, reads_libraries: bool = False) -> None:
+        self.snapshot, self.world, self._reads_libraries = snapshot, world, reads_libraries
+        ranks = sorted(
+            (*world.ranks, *latecomers.find(snapshot, world)), key=lambda rank: rank.number
+        )
+        self.ranks: dict[int, Rank] = {rank.number: rank for rank in ranks}
         self._paths: dict[tuple[Stack, str], Path] = {}
 
     @property
@@ -36,7 +38,11 @@ class Job:
 
     @cached_property
     def project(self) -> Project:
-        return Project(self.snapshot.sources, self.snapshot.modules)
+        skipped = () if self._reads_libraries else self.snapshot.libraries
+        sources = {
+            file: text for file, text in self.snapshot.sources.items() if file not in skipped
+        }
+        return Project(sources, self.snapshot.modules)
 
     @cached_property
     def pairing(self) -> Pairing:
@@ -48,7 +54,7 @@ class Job:
 
     @cached_property
     def waits(self) -> dict[int, Wait]:
-        waits = Waits(self.ranks, self.pairing)
+        waits = Waits(self.ranks, self.world.size, self.pairing)
         found = {
             number: waits.of(number) for number, rank in self.ranks.items() if not has_left(rank)
         }
@@ -89,12 +95,9 @@ class Job:
         )
         return last if last and last.state is State.ENTERED else None
 
-    def children(self, number: int) -> list[Process]:
-        return [
-            other
-            for other in self.snapshot.others
-            if other.parent == self.ranks[number].process.pid
-        ]
+    def descendants(self, number: int) -> list[Process]:
+        pid = self.ranks[number].process.pid
+        return [other for other in self.snapshot.others if pid in (other.parent, *other.ancestors)]
 
     def locate(self, stack: Stack, inside: str = "") -> Path:
         if (stack, inside) not in self._paths:

@@ -1,14 +1,18 @@
 """Lines up the ranks' calls, lane by lane, and finds the first that cannot pair."""
 
+import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from whyhang.model.code import user_frame
 from whyhang.model.events import Call, Carries, Event, Lane, State
 from whyhang.model.snapshot import Rank
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 ROOTED = ("broadcast", "reduce", "gather", "scatter")
 _BALANCE_MODULUS = 2**61 - 1
+_LONGEST_SWAP = 16
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,10 @@ class Pairing:
         return len(threads) == len({rank for rank, _ in threads}) and not blind
 
     def _first_in(self, lane: Lane, completed: bool) -> Slot | None:
+        swapped = self._first_swap(lane)
         for slot in self.slots(lane):
+            if slot.position == swapped and self.is_orderly(lane):
+                return slot
             if completed and any(event.state.is_failure for event in slot.events.values()):
                 return None  # the job got over an error here, and positions mean nothing after it
             if slot.is_mismatch or slot.follows_mismatch:
@@ -105,8 +112,34 @@ class Pairing:
                 )
         return None
 
+    def _first_swap(self, lane: Lane) -> int | None:
+        """The first of a run of reductions that two ranks made from the same lines in different orders."""
+        for is_apart, run in itertools.groupby(self.slots(lane), key=_reduces_from_different_lines):
+            slots = list(itertools.islice(run, _LONGEST_SWAP)) if is_apart else []
+            for length in range(2, len(slots) + 1):
+                orders = {
+                    tuple(_line(slot.events.get(rank)) for slot in slots[:length])
+                    for rank in slots[0].events
+                }
+                if len({frozenset(Counter(order).items()) for order in orders}) < len(orders):
+                    return slots[0].position
+        return None
+
     def _has_completed(self, slot: Slot) -> bool:
         return all(
             event.state is State.DONE or self.has_reached(rank, slot.lane, slot.position + 1)
             for rank, event in slot.events.items()
         )
+
+
+def _line(event: Event | None) -> tuple[str, int] | None:
+    frame = user_frame(event.stack) if event else None
+    return (frame.file, frame.line) if frame else None
+
+
+def _reduces_from_different_lines(slot: Slot) -> bool:
+    if slot.is_mismatch or any(
+        call.op not in ("all_reduce", "reduce_scatter") for call in slot.calls.values()
+    ):
+        return False
+    return len({_line(event) for event in slot.events.values()}) > 1

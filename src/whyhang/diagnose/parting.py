@@ -58,7 +58,7 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
 class _Search:
     def __init__(self, job: Job, forks: Forks, lane: Lane) -> None:
         self._job, self._forks = job, forks
-        members = [n for n in lane.members if n in job.ranks and not _was_cut_short(job, n, lane)]
+        members = [n for n in lane.members if n in job.ranks and not _was_cut_short(job, n)]
         self._histories = {number: History(job, number, lane) for number in members}
 
     def at(self, position: int) -> Parting | None:
@@ -140,7 +140,14 @@ class _Search:
         return next(forks, None)
 
     def _along(self, pair: tuple[Segment, Segment], one: int, other: int) -> Iterator[Fork]:
-        for mine, theirs in itertools.islice(divergences(*pair), _MOST_DIVERGENCES):
+        # A wrapper that reads ahead fetches its batches at other moments than the loop takes them.
+        unbatched = [
+            (each[0], *(mark for mark in each[1:] if mark.act is not Act.BATCH)) for each in pair
+        ]
+        hops = [*itertools.islice(divergences(*pair), _MOST_DIVERGENCES)]
+        if min(map(len, unbatched)) > 1:
+            hops += itertools.islice(divergences(*unbatched), _MOST_DIVERGENCES)
+        for mine, theirs in hops:
             if fork := self._forks.best(Walker(one, mine), Walker(other, theirs)):
                 yield fork
 
@@ -175,12 +182,11 @@ class _Search:
 def _is_slip(fork: Fork) -> bool:
     """Whether the fork left one rank a call ahead of the other."""
     if fork.deed is Deed.RAN_OUT:
-        leaver = fork.culprit.hop[0]
-        return fork.seen if leaver.act is Act.BATCH else fork.trail is not None
+        return fork.seen or fork.trail is not None
     return fork.deed is Deed.CAUGHT or (fork.deed is not Deed.OTHER_CALL and fork.trail is not None)
 
 
-def _was_cut_short(job: Job, number: int, lane: Lane) -> bool:
+def _was_cut_short(job: Job, number: int) -> bool:
     """A rank that was killed, or died of an exception, took no branch to get away."""
     process = job.ranks[number].process
     has_called = job.mismatch is not None and number in job.mismatch.events

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from whyhang.diagnose.waits import Wait, is_gone
 from whyhang.model.code import Stack, passes_through, user_frame
+from whyhang.model.events import Act
 from whyhang.model.process import Activity, Process
 from whyhang.model.snapshot import Rank
 
@@ -19,6 +20,8 @@ def deadlocked(ranks: Mapping[int, Rank], waits: Mapping[int, Wait]) -> frozense
     """
     if any(rank.process.fault_tolerant for rank in ranks.values()):
         return frozenset()
+    if any(event.act is Act.REPLAY for rank in ranks.values() for event in rank.events):
+        return frozenset()  # a CUDA graph may have made the calls that seem to be missing
     gone = {number for number, rank in ranks.items() if _will_never_call(rank)}
     stuck = {number for number, wait in waits.items() if _is_blocked(ranks[number], wait)} - gone
     while released := {number for number in stuck if not waits[number].needs <= stuck | gone}:
@@ -27,7 +30,7 @@ def deadlocked(ranks: Mapping[int, Rank], waits: Mapping[int, Wait]) -> frozense
 
 
 def is_debugged(process: Process) -> bool:
-    stopped = any(thread.activity is Activity.STOPPED for thread in process.threads)
+    stopped = any(thread.activity is Activity.TRACED for thread in process.threads)
     return process.alive and (
         stopped or any(_in_debugger(thread.stack) for thread in process.threads)
     )
@@ -47,7 +50,14 @@ def _will_never_call(rank: Rank) -> bool:
 
 def _is_blocked(rank: Rank, wait: Wait) -> bool:
     process, thread = rank.process, wait.thread
-    if not (process.alive and process.answered and thread and thread.still and wait.needs):
+    if not (
+        process.alive
+        and process.answered
+        and thread
+        and thread.still
+        and wait.needs
+        and wait.is_certain
+    ):
         return False
     if rank.blind or rank.quiet_for < SETTLED or wait.event.impatient or is_debugged(process):
         return False

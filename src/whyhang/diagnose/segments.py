@@ -10,6 +10,7 @@ from whyhang.model.code import Stack, user_frames
 from whyhang.model.events import Act, Event, Lane
 
 _FARTHEST_RESYNC = 2000
+_ASIDES = (Act.UNUSED, Act.RAISED, Act.WRAP)  # facts about a neighbouring event
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class History:
         own = [event.thread for event in rank.events if event.call and event.call.lane == lane]
         caller = own[-1] if own else thread.id if thread else rank.process.pid
         events = [
-            event for event in rank.events if event.thread == caller and event.act is not Act.UNUSED
+            event for event in rank.events if event.thread == caller and event.act not in _ASIDES
         ]
         self._marks = [Mark.of(event) for event in events]
         self._places = {

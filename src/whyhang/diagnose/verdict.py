@@ -6,14 +6,24 @@ from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import (
     collective_mismatch,
+    dataloader_stall,
+    device_mismatch,
+    device_stall,
     divergent_branch,
+    exit_hang,
     fork_unsafe,
     inconclusive,
     join_misuse,
+    model_mismatch,
     not_watched,
     rank_died,
+    rendezvous,
+    steered_framework,
+    straggler,
     stuck_in_code,
+    swallowed_exception,
     uneven_inputs,
+    unsynced_gradients,
     unused_parameters,
     wait_cycle,
 )
@@ -23,15 +33,24 @@ from whyhang.model.snapshot import Condition, Snapshot, World
 
 # A cause comes before the causes that its effects look like.
 CAUSES = (
+    model_mismatch,
     join_misuse,
+    swallowed_exception,
     unused_parameters,
     divergent_branch,
     uneven_inputs,
+    steered_framework,
     collective_mismatch,
+    device_mismatch,
+    straggler,
     rank_died,
     wait_cycle,
     fork_unsafe,
+    dataloader_stall,
+    exit_hang,
+    device_stall,
     stuck_in_code,
+    rendezvous,
     inconclusive,
 )
 
@@ -40,15 +59,25 @@ def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     """At most one error, the root cause; then any warnings."""
     job = Case(snapshot, world)
     root = next(filter(None, (cause.find(job) for cause in CAUSES)), None)
-    return [
-        _complete(job, finding) for finding in (root, not_watched.find_for_world(world)) if finding
-    ]
+    found = (
+        root and _with_basis(job, root),
+        unsynced_gradients.find(job),
+        not_watched.find_for_world(world),
+    )
+    return [_placed(job, finding) for finding in found if finding]
 
 
-def _complete(job: Case, finding: Finding) -> Finding:
-    if finding.kind is not_watched.KIND:
-        return finding
-    basis = _proof(job) or ("the calls shown were paired with each other" if finding.proven else "")
+def _placed(job: Case, finding: Finding) -> Finding:
+    return replace(
+        finding,
+        world=job.world.index,
+        cause=describe.relative(job, finding.cause),
+        edits=tuple(replace(edit, file=describe.file(job, edit.file)) for edit in finding.edits),
+    )
+
+
+def _with_basis(job: Case, finding: Finding) -> Finding:
+    basis = _proof(job) or ("the ranks' journals show it" if finding.proven else "")
     if not basis and job.is_stalled:
         quiet = min(
             (rank.quiet_for for rank in job.ranks.values() if rank.process.alive), default=0
@@ -56,14 +85,8 @@ def _complete(job: Case, finding: Finding) -> Finding:
         basis = "the job may yet move on" + (
             f"; it has been silent for {words.duration(quiet)}" if quiet >= 1 else ""
         )
-    return replace(
-        finding,
-        world=job.world.index,
-        proven=finding.proven or bool(_proof(job)),
-        cause=describe.relative(job, finding.cause),
-        edits=tuple(replace(edit, file=describe.file(job, edit.file)) for edit in finding.edits),
-        evidence=replace(finding.evidence, basis=basis),
-    )
+    proven = finding.proven or bool(_proof(job))
+    return replace(finding, proven=proven, evidence=replace(finding.evidence, basis=basis))
 
 
 def _proof(job: Case) -> str:

@@ -11,14 +11,8 @@ from whyhang.model.snapshot import Rank
 
 _UNDER_WAY = (State.ENTERED, State.AWAITED)
 _IN_FLIGHT = 2  # the most calls that torch's C++ helpers issue before they wait
-# Functions that wait for some earlier call in C++, where the probe cannot see for which.
-_UNSEEN_WAITS = (
-    ("torch/distributed/_functional_collectives.py", "wait_tensor"),
-    ("torch/futures/", "wait"),
-    ("torch/futures/", "wait_all"),
-    ("torch/autograd/graph.py", "_engine_run_backward"),
-    ("torch/_ops.py", "__call__"),
-)
+# Where a thread waits for some earlier call in C++, and the probe cannot see for which.
+_UNSEEN_WAITS = ("torch/distributed/", "torch/futures/", "torch/autograd/graph.py", "torch/_ops.py")
 
 
 @dataclass(frozen=True)
@@ -27,35 +21,83 @@ class Wait:
     call: Call
     needs: frozenset[int]  # empty if every member has made a matching call
     thread: Thread | None
+    is_certain: bool = True  # else the call may have completed unseen, which proves nothing
 
 
 class Waits:
-    def __init__(self, ranks: Mapping[int, Rank], pairing: Pairing) -> None:
-        self._ranks, self._pairing = ranks, pairing
+    def __init__(self, ranks: Mapping[int, Rank], size: int, pairing: Pairing) -> None:
+        self._ranks, self._size, self._pairing = ranks, size, pairing
 
     def of(self, number: int) -> Wait | None:
         """For a rank that is gone, the call that it was last in or that failed under it."""
         rank = self._ranks[number]
-        pending = self._pending(rank) or self._inferred(rank)
-        needs = [
-            (event, call, self._needs(number, call)) for event in pending if (call := event.call)
+        if wait := self._in_rendezvous(rank):
+            return wait
+        calls = [
+            event for event in rank.events if event.call and not self._has_completed(rank, event)
         ]
+        waits = [self._wait(rank, event) for event in self._marked(rank, calls)]
         # On NCCL a call stays marked as awaited after it is done; one that pairs is taken to be.
-        needs = [
-            need
-            for need in needs
-            if need[2] or need[1].lane.blocks_host or need[0].state is State.ENTERED
-        ]
-        if not needs:
+        waits = [wait for wait in waits if wait.needs or wait.is_certain]
+        waits = waits or [self._wait(rank, event) for event in self._unmarked(rank, calls)]
+        first = max(waits, key=lambda wait: (bool(wait.needs), wait.is_certain), default=None)
+        if first is None or not first.call.lane.blocks_host:
+            return first
+        return Wait(
+            first.event,
+            first.call,
+            frozenset().union(*(wait.needs for wait in waits)),
+            first.thread,
+        )
+
+    def _in_rendezvous(self, rank: Rank) -> Wait | None:
+        event = rank.events[-1] if rank.events else None
+        if event is None or event.act is not Act.INIT or event.state is State.DONE:
             return None
-        event, call, needed = next((need for need in needs if need[2]), needs[0])
-        if call.lane.blocks_host:
-            needed = set().union(*(need[2] for need in needs))
-        return Wait(event, call, frozenset(needed), thread_of(rank, event))
+        arrived = {
+            number for number, other in self._ranks.items() if other.events and other.process.alive
+        }
+        call = Call(
+            Lane(tuple(range(self._size)), 0, "store", Carries.CREATION), 0, "init_process_group"
+        )
+        needs = frozenset(range(self._size)) - arrived - {rank.number}
+        # A launcher may yet start the missing ranks, so this is never a proof.
+        return Wait(event, call, needs, thread_of(rank, event), is_certain=False)
+
+    def _wait(self, rank: Rank, event: Event) -> Wait:
+        call = event.call
+        assert call is not None
+        needs = self._needs(rank.number, call)
+        is_certain = (
+            call.lane.blocks_host or event.state is State.ENTERED or call.lane in rank.queues
+        )
+        if needs and not is_certain:
+            # Without the device's counters: could it have completed, with garbage or without a peer?
+            others = self._pairing.slot(call.lane, call.position).calls.values()
+            thread = thread_of(rank, event)
+            spins = thread is not None and thread.activity is Activity.RUNNING
+            is_certain = not _only_sends(rank.number, call) and (
+                spins or len({wire(c) for c in others}) <= 1
+            )
+        return Wait(event, call, frozenset(needs), thread_of(rank, event), is_certain)
 
     @staticmethod
-    def _pending(rank: Rank) -> list[Event]:
-        calls = [event for event in rank.events if event.call]
+    def _has_completed(rank: Rank, event: Event) -> bool:
+        """By the device's counters, which tell how many of a group's latest calls are outstanding."""
+        call = event.call
+        assert call is not None
+        queue, count = rank.queues.get(call.lane), rank.counts.get(call.lane)
+        if queue is None or event.state is State.ENTERED:
+            return event.state is State.DONE
+        outstanding = queue.enqueued - max(queue.completed, 0)
+        # Sends and receives are counted apart but reported in the same fields, so only zero is exact.
+        shares = any(lane.is_pairwise and each == queue for lane, each in rank.queues.items())
+        return outstanding == 0 or (
+            not shares and count is not None and call.position < count - outstanding
+        )
+
+    @staticmethod
+    def _marked(rank: Rank, calls: list[Event]) -> list[Event]:
         if not rank.process.alive and calls and rank.process.fatal and calls[-1].state.is_failure:
             return [
                 event
@@ -64,86 +106,88 @@ class Waits:
             ]
         return [event for event in calls if event.state in _UNDER_WAY]
 
-    def _inferred(self, rank: Rank) -> list[Event]:
+    def _unmarked(self, rank: Rank, calls: list[Event]) -> list[Event]:
         """Waits inside C++, such as in DDP's constructor, leave no mark in the journal."""
-        issued = [event for event in rank.events if event.call and event.state is State.ISSUED]
+        issued = [event for event in calls if event.state is State.ISSUED]
         if not issued:
             return []
         thread = thread_of(rank, issued[-1])
-        is_last = issued[-1] is rank.events[-1]
+        is_last = issued[-1] is next(
+            event for event in reversed(rank.events) if event.act is not Act.RAISED
+        )
         if thread is None or not rank.process.alive:
             ended_there = rank.process.exited_at is None or bool(rank.process.fatal)
             return (
                 issued[-1:]
-                if is_last and ended_there and self._is_unpaired(rank, issued[-1])
+                if is_last and ended_there and self._wait(rank, issued[-1]).needs
                 else []
             )
         in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
         if is_last and thread.stack == issued[-1].stack and not in_backward:
             return [event for event in issued[-_IN_FLIGHT:] if event.stack == thread.stack]
-        top = thread.stack[-1] if thread.stack else None
-        if (
-            top
-            and thread.activity is Activity.LOCK
-            and any(top.is_in(*wait) for wait in _UNSEEN_WAITS)
-        ):
-            return [event for event in issued if self._is_doomed(rank, event)][:1]
-        return []
+        in_torch = any(frame.is_in(place) for frame in thread.stack[-1:] for place in _UNSEEN_WAITS)
+        may_wait = in_torch and thread.activity is Activity.LOCK
+        on_device = (event for event in issued if event.call and not event.call.lane.blocks_host)
+        return [event for event in (issued if may_wait else on_device) if self._is_doomed(event)][
+            :1
+        ]
 
-    def _is_unpaired(self, rank: Rank, event: Event) -> bool:
-        return event.call is not None and bool(self._needs(rank.number, event.call))
-
-    def _is_doomed(self, rank: Rank, event: Event) -> bool:
+    def _is_doomed(self, event: Event) -> bool:
         """Whether the call can never complete, so that it does not matter when it is waited for."""
         if event.call is None or event.call.lane.is_pairwise:
             return False
         lane, position = event.call.lane, event.call.position
-        others = self._pairing.slot(lane, position).calls.values()
+        slot = self._pairing.slot(lane, position)
         absent = [self._ranks.get(number) for number in self._pairing.absent(lane, position)]
-        return any(call.op != event.call.op for call in others) or any(
-            r and is_gone(r) for r in absent
+        differs = (
+            any(call.op != event.call.op for call in slot.calls.values())
+            if lane.blocks_host
+            else slot.is_mismatch
         )
+        return differs or any(rank and is_gone(rank) for rank in absent)
 
     def _needs(self, number: int, call: Call) -> set[int]:
         if call.lane.is_pairwise:
-            return self._needs_partner(number, call)
+            peers = set(call.lane.members) - {number} if call.peer < 0 else {call.peer}
+            return set() if any(self._has_partner(number, call, peer) for peer in peers) else peers
         slot = self._pairing.slot(call.lane, call.position)
         needs = self._pairing.absent(call.lane, call.position)
-        for other, event in slot.events.items():
-            assert event.call is not None
+        for other, theirs in slot.calls.items():
             died_in_it = (
-                call.lane.blocks_host
-                and event.state in _UNDER_WAY
-                and not self._ranks[other].process.alive
+                slot.events[other].state in _UNDER_WAY and not self._ranks[other].process.alive
             )
-            out_of_step = not call.lane.blocks_host and event.call.digest != call.digest
-            if (
-                wire(event.call) != wire(call)
-                or out_of_step
-                or (died_in_it and self._ranks[number].process.alive)
-            ):
+            if call.lane.blocks_host:
+                is_lost = died_in_it and self._ranks[number].process.alive
+            else:  # a device runs its calls in order, so none completes behind a mismatch
+                is_lost = theirs.digest != call.digest
+            if is_lost or wire(theirs) != wire(call):
                 needs.add(other)
         if not needs and slot.is_mismatch:
             needs = set(call.lane.members)
         return needs - {number}
 
-    def _needs_partner(self, number: int, call: Call) -> set[int]:
-        peers = set(call.lane.members) - {number} if call.peer < 0 else {call.peer}
-        return set() if any(self._has_partner(number, call, peer) for peer in peers) else peers
-
     def _has_partner(self, number: int, call: Call, peer: int) -> bool:
         lane = call.lane
         opposite = Carries.RECV if lane.carries is Carries.SEND else Carries.SEND
-        partner = Lane(lane.members, lane.index, lane.backend, opposite, number)
+        partners = [
+            Lane(lane.members, lane.index, lane.backend, opposite, end) for end in (number, -1)
+        ]
         if not lane.blocks_host:  # no tags: the nth send meets the nth receive
-            return self._pairing.has_reached(peer, partner, call.position)
+            return self._pairing.has_reached(peer, partners[0], call.position)
         rank = self._ranks.get(peer)
-        lanes = (partner, Lane(lane.members, lane.index, lane.backend, opposite, -1))
-        return rank is not None and rank.process.alive and any(
-            event.call and event.call.lane in lanes and event.call.tag == call.tag
-            and event.state in (State.ISSUED, *_UNDER_WAY)
-            for event in rank.events
-        )  # fmt: skip
+        return any(
+            event.call.lane in partners and event.call.tag == call.tag
+            for event in (rank.events if rank and rank.process.alive else ())
+            if event.call and event.state in (State.ISSUED, *_UNDER_WAY)
+        )
+
+
+def _only_sends(number: int, call: Call) -> bool:
+    """NCCL can complete such a call into a buffer, before its peer arrives."""
+    is_root = call.peer == number
+    return call.op == "send" or call.op in (
+        ("broadcast", "scatter") if is_root else ("reduce", "gather")
+    )
 
 
 def thread_of(rank: Rank, event: Event) -> Thread | None:

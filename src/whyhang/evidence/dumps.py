@@ -20,6 +20,7 @@ _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PATIENCE = 0.5
 # A signal cuts a native sleep or poll short, but a lock is waited for again.
 _UNDISTURBED = (Activity.LOCK, Activity.RUNNING)
+_STOPPED = (Activity.STOPPED, Activity.TRACED)
 
 
 def signal_for_stacks(
@@ -35,7 +36,7 @@ def signal_for_stacks(
     found = []
     for thread in sorted(threads):
         activity = procfs.activity(pid, thread)
-        safe = activity is not Activity.STOPPED and (may_disturb or activity in _UNDISTURBED)
+        safe = activity in _UNDISTURBED or (may_disturb and activity not in _STOPPED)
         stack = parse(_dump(pid, thread, dumps), library_path) if listens and safe else ()
         found.append(Thread(thread, own_part(stack), is_main=thread == pid, activity=activity))
     return tuple(found)

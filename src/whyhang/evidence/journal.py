@@ -12,6 +12,7 @@ from whyhang.evidence import notes
 from whyhang.model.code import Stack
 from whyhang.model.events import Act, Call, Event, Lane, State, Unused
 from whyhang.model.process import Process, Raised
+from whyhang.model.snapshot import Queue
 from whyhang.probe import layout
 
 _ACTS = [Act(kind) for kind in layout.KINDS]
@@ -27,6 +28,7 @@ class Membership:
     size: int
     until: int | None = None  # the serial at which it joined the next world
     lanes: dict[int, Lane] = field(default_factory=dict)
+    queue_ids: dict[Lane, int] = field(default_factory=dict)
 
 
 class Journal:
@@ -36,7 +38,8 @@ class Journal:
         self.memberships: list[Membership] = []
         self.modules: dict[str, str] = {}
         self.user_files: set[str] = set()
-        self.libraries: dict[str, str] = {}  # by file, its path within its library
+        self.library_roots: set[str] = set()
+        self._taken_files: set[str] = set()
         self._read_up_to = 0
         self._ring: mmap.mmap | None = None
         self._notes: dict[int, notes.Note] = {}
@@ -60,10 +63,22 @@ class Journal:
             ):
                 self._ring = mmap.mmap(file.fileno(), layout.RING_SIZE, prot=mmap.PROT_READ)
 
-    def close(self) -> None:
+    def delete(self) -> None:
         if self._ring is not None:
             self._ring.close()
             self._ring = None
+        self._notes, self._stacks = {}, {}
+        for suffix in (layout.NOTES, layout.RING):
+            with contextlib.suppress(OSError):
+                self.file.with_suffix(suffix).unlink()
+
+    def take_new_files(self) -> set[str]:
+        """The user's files that have been mentioned since the last call."""
+        if len(self._taken_files) == len(self.user_files):
+            return set()
+        fresh = self.user_files - self._taken_files
+        self._taken_files |= fresh
+        return fresh
 
     @property
     def head(self) -> int:
@@ -80,6 +95,10 @@ class Journal:
             owner, calls = layout.LANE.unpack_from(self._ring or b"", at)
             counts[lane] = calls if owner == lane_id else None
         return counts
+
+    @staticmethod
+    def queues(membership: Membership, by_id: dict[int, Queue]) -> dict[Lane, Queue]:
+        return {lane: by_id[each] for lane, each in membership.queue_ids.items() if each in by_id}
 
     def events(
         self, membership: Membership, latest: int = layout.RECORD_SLOTS
@@ -99,23 +118,31 @@ class Journal:
         return record if whole and record.state in _STATES and record.kind < len(_ACTS) else None
 
     def _event(self, record: layout.Record, membership: Membership) -> Event | None:
-        act, detail = _ACTS[record.kind], self._notes.get(record.detail)
-        call = unused = None
-        if act is Act.CALL:
-            if record.lane not in membership.lanes or not isinstance(detail, notes.FormNote):
-                return None
-            call = Call(
-                membership.lanes[record.lane], record.position, detail.op, record.elements,
-                detail.dtype, record.size, detail.reduce_op, record.peer, record.tag, detail.device,
-                record.digest,
-            )  # fmt: skip
-        elif act is Act.UNUSED and isinstance(detail, notes.UnusedNote):
-            wrapped_at = self._stacks.get(detail.wrapped_at, ())
-            unused = Unused(detail.count, detail.parameters, wrapped_at, detail.searched)
-        return Event(
-            act, _STATES[record.state], self._stacks.get(record.stack, ()), record.thread,
-            record.time, bool(record.impatient), call, record.detail if act is Act.BATCH else 0, unused,
-        )  # fmt: skip
+        act, stack = _ACTS[record.kind], self._stacks.get(record.stack, ())
+        event = Event(
+            act, _STATES[record.state], stack, record.thread, record.time, bool(record.impatient)
+        )
+        if act is Act.BATCH:
+            return replace(event, batch=record.detail)
+        match self._notes.get(record.detail):
+            case notes.FormNote() as form if record.lane in membership.lanes:
+                call = Call(
+                    membership.lanes[record.lane], record.position, form.op, record.elements, form.dtype,
+                    record.size, form.reduce_op, record.peer, record.tag, form.device, record.digest,
+                )  # fmt: skip
+                return replace(event, call=call)
+            case notes.UnusedNote() as note:
+                wrapped_at = self._stacks.get(note.wrapped_at, ())
+                return replace(
+                    event, unused=Unused(note.count, note.parameters, wrapped_at, note.searched)
+                )
+            case notes.ModelNote() as note:
+                return replace(event, model=note.tensors)
+            case notes.FailureNote() as note:
+                return replace(
+                    event, raised=Raised(note.type, own_part(note.stack), note.ended, record.time)
+                )
+        return None if act is Act.CALL else event
 
     def _take(self, line: bytes) -> None:
         try:
@@ -125,26 +152,40 @@ class Journal:
             return
         self._notes[note.id] = note
         match note:
-            case notes.ProcessNote():
-                self.process = note.identity
             case notes.StackNote():
                 self._stacks[note.id] = self._stacks.get(note.under, ()) + own_part(note.frames)
-                self.user_files.update(frame.file for frame in note.frames if frame.library is None)
-                self.libraries.update(
-                    (frame.file, frame.library) for frame in note.frames if frame.library
-                )
+                self._take_files(note.frames)
             case notes.ModulesNote():
                 self.modules.update(note.files)
                 self.user_files.update(note.files.values())
             case notes.OffNote():
                 self._lost_sight |= note.vital
-            case notes.FailureNote() if self.process:
-                failure = Raised(note.type, own_part(note.stack), note.ended, note.time)
-                self.process = replace(self.process, failures=(*self.process.failures, failure))
-            case notes.ExitNote() if self.process:
-                self.process = replace(self.process, exited_at=note.time)
-            case _:
+            case notes.WorldNote() | notes.GroupNote() | notes.LaneNote():
                 self._take_structure(note)
+            case _:
+                self._take_fact(note)
+
+    def _take_files(self, stack: Stack) -> None:
+        self.user_files.update(frame.file for frame in stack if frame.library is None)
+        roots = (frame.file.removesuffix(frame.library) for frame in stack if frame.library)
+        self.library_roots.update(filter(None, roots))
+
+    def _take_fact(self, note: notes.Note) -> None:
+        process = self.process
+        match note:
+            case notes.ProcessNote():
+                self.process = note.identity
+            case notes.FailureNote() if process:
+                self._take_files(note.stack)
+                if note.ended in ("process", "thread", "task"):
+                    failure = Raised(note.type, own_part(note.stack), note.ended, note.time)
+                    self.process = replace(process, failures=(*process.failures, failure))
+            case notes.UnsyncedNote() if process:
+                self.process = replace(
+                    process, unsynced=(*process.unsynced, self._stacks.get(note.stack, ()))
+                )
+            case notes.ExitNote() if process:
+                self.process = replace(process, exited_at=note.time)
 
     def _take_structure(self, note: notes.Note) -> None:
         if isinstance(note, notes.WorldNote):
@@ -159,6 +200,7 @@ class Journal:
             if isinstance(group, notes.GroupNote):
                 lane = Lane(group.members, group.index, note.backend, note.carries, note.peer)
                 self.memberships[-1].lanes[note.lane] = lane
+                self.memberships[-1].queue_ids[lane] = note.queue
 
 
 def own_part(stack: Stack) -> Stack:

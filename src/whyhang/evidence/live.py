@@ -26,16 +26,24 @@ class Probes:
         (folder / layout.DUMPS).touch()
         (folder / pulse.FILE).write_bytes(bytes(pulse.SLOTS * pulse.SLOT_SIZE))
         (folder / layout.CONTROL).write_bytes(layout.REQUEST.pack(0, False))
-        self._control = os.open(folder / layout.CONTROL, os.O_RDWR)
-        self._pulses = os.open(folder / pulse.FILE, os.O_RDONLY)
+        self._files = contextlib.ExitStack()
+        self._control = self._files.enter_context((folder / layout.CONTROL).open("r+b")).fileno()
+        self._pulses = self._files.enter_context((folder / pulse.FILE).open("rb")).fileno()
         with contextlib.suppress(OSError):  # where there are no locks, probes assume that we live
             fcntl.flock(self._control, fcntl.LOCK_EX)
         self._request = 0
         self._last_pulses = (folder / pulse.FILE).read_bytes()
 
     def close(self) -> None:
-        os.close(self._control)
-        os.close(self._pulses)
+        self._files.close()
+
+    @property
+    def dumps(self) -> Path:
+        return self.folder / layout.DUMPS
+
+    def is_in(self, pid: int) -> bool:
+        """Whether the process has a probe, even one that has written no journal."""
+        return procfs.has_open(pid, self.dumps)
 
     def pulsed(self) -> set[int]:
         """The processes that have shown a sign of life, such as an import, since the last call."""
@@ -49,7 +57,7 @@ class Probes:
         }
 
     def ask(self, pids: Collection[int], *, in_full: bool) -> dict[int, notes.Answer]:
-        """Without `in_full`, only ranks answer, and they leave their variables alone."""
+        """Without `in_full`, forked workers do not answer, and variables are left alone."""
         self._request += 1
         os.pwrite(self._control, layout.REQUEST.pack(self._request, in_full), 0)
         answers: dict[int, notes.Answer] = {}
@@ -97,6 +105,5 @@ def sighted(answer: notes.Answer, before: Process | None) -> Process:
         answer.identity,
         threads=tuple(threads),
         answered=True,
-        traced=procfs.is_traced(pid),
         fault_tolerant=answer.fault_tolerant,
     )

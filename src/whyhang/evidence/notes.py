@@ -5,6 +5,7 @@ from msgspec import Struct, json
 from whyhang.model.code import Stack
 from whyhang.model.events import Carries, Parameter
 from whyhang.model.process import Process, Raised, Values
+from whyhang.model.snapshot import Queue
 
 
 class _Note(Struct, tag_field="note", frozen=True):
@@ -38,6 +39,7 @@ class LaneNote(_Note, tag="lane", frozen=True):
     backend: str
     carries: Carries
     peer: int
+    queue: int  # the backend's id in the flight recorder, or -1
 
 
 class FormNote(_Note, tag="form", frozen=True):
@@ -70,6 +72,14 @@ class FailureNote(_Note, tag="failure", frozen=True):
     stack: Stack
 
 
+class ModelNote(_Note, tag="model", frozen=True):
+    tensors: tuple[Parameter, ...]
+
+
+class UnsyncedNote(_Note, tag="unsynced", frozen=True):
+    stack: int
+
+
 class ExitNote(_Note, tag="exit", frozen=True):
     time: float
 
@@ -81,7 +91,7 @@ class OffNote(_Note, tag="off", frozen=True):
 
 Note = (
     ProcessNote | WorldNote | GroupNote | LaneNote | FormNote | StackNote | ModulesNote
-    | UnusedNote | FailureNote | ExitNote | OffNote
+    | UnusedNote | FailureNote | ExitNote | OffNote | ModelNote | UnsyncedNote
 )  # fmt: skip
 decode_note = json.Decoder(Note).decode
 
@@ -103,6 +113,7 @@ class Answer(Struct, frozen=True):
     threads: tuple[ThreadAnswer, ...]
     modules: dict[str, str]
     fault_tolerant: bool
+    queues: dict[int, Queue]
 
 
 decode_answer = json.Decoder(Answer).decode

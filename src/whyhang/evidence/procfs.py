@@ -13,7 +13,7 @@ _WAITS = (
     (Activity.CHILD, ("do_wait",)),
     (Activity.CHANNEL, ("pipe", "unix_", "sk_wait", "skb_wait", "poll", "select", "tty", "wait_woken", "accept", "fifo", "wait_for_partner")),
 )  # fmt: skip
-_STATES = {"R": Activity.RUNNING, "D": Activity.DISK, "T": Activity.STOPPED, "t": Activity.STOPPED}
+_STATES = {"R": Activity.RUNNING, "D": Activity.DISK, "T": Activity.STOPPED, "t": Activity.TRACED}
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _FUTEX_PRIVATE = 0x80
 
@@ -48,8 +48,8 @@ def activity(pid: int, thread: int) -> Activity:
     )
 
 
-def is_traced(pid: int) -> bool:
-    return _status_field(pid, "TracerPid") not in ("", "0")
+def is_stopped(pid: int) -> bool:
+    return _stat(f"/proc/{pid}/stat")[:1] == ["T"]
 
 
 def catches(pid: int, signal: int) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,17 +25,24 @@ class Member:
     started: int
     died_at: float | None = None  # when that was noticed
     exit_status: int | None = None
+    head: int = -1  # as last seen
     seated: int = 0  # how many of its memberships have been given to a world
 
     @property
     def alive(self) -> bool:
         return self.died_at is None
 
+    @property
+    def ended_at(self) -> float:
+        exited_at = self.journal.process.exited_at if self.journal.process else None
+        return exited_at or self.died_at or math.inf
+
     def process(self, sighting: Process | None = None) -> Process:
         noted = self.journal.process or Process(self.pid)
         return replace(
             sighting or noted,
             failures=noted.failures,
+            unsynced=noted.unsynced,
             exited_at=noted.exited_at,
             alive=self.alive,
             exit_status=self.exit_status,
@@ -54,7 +62,8 @@ class Seat:
 @dataclass(eq=False)
 class Rendezvous:
     index: int
-    key: tuple[str, int]  # the address and the launcher's attempt
+    address: str
+    attempt: int
     seats: list[Seat] = field(default_factory=list)
 
     @property
@@ -76,80 +85,92 @@ class Rendezvous:
 
     def admits(self, seat: Seat) -> bool:
         """An address is used again by the next trial or the next launch, which is another world."""
-        if any(taken.member is seat.member for taken in self.seats):
+        note = seat.membership.note
+        if (note.address, note.attempt) != (self.address, self.attempt) or len(
+            self.seats
+        ) >= self.size > 0:
             return False
-        began = seat.membership.note.time
-        present = [s for s in self.seats if s.member.died_at is None or s.member.died_at > began]
-        full = len(self.seats) >= self.size > 0
-        return (
-            bool(present)
-            and not full
-            and not any(
-                taken.membership.rank == seat.membership.rank >= 0 and taken not in present
-                for taken in self.seats
-            )
-        )
+        gone = [taken for taken in self.seats if taken.member.ended_at < note.time]
+        replaces_one = any(taken.membership.rank == seat.membership.rank for taken in gone)
+        return len(gone) < len(self.seats) and not replaces_one
 
 
 class Roster:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._names: set[str] = set()
+        self._lives: list[Member] = []  # every process that has been a rank
         self.members: list[Member] = []
         self.worlds: list[Rendezvous] = []
-
-    def refresh(self, now: float, reaped: dict[int, int]) -> None:
-        """`now` is by the host's monotonic clock, as the journals' times are."""
-        for file in self._new_files():
-            pid = int(file.name.partition("-")[0])
-            self.members.append(Member(pid, Journal(file), procfs.status(pid).started))
-        fresh: list[Seat] = []
-        for member in self.members:
-            if member.alive:
-                status = procfs.status(member.pid)
-                member.journal.refresh()
-                if not status.alive or status.started != member.started:
-                    member.died_at, member.exit_status = (
-                        now,
-                        reaped.get(member.pid, status.exit_status),
-                    )
-                fresh += (
-                    Seat(member, each) for each in member.journal.memberships[member.seated :]
-                )
-                member.seated = len(member.journal.memberships)
-        for seat in sorted(fresh, key=lambda seat: seat.membership.note.time):
-            self._seat(seat)
-        self._drop_bystanders()
 
     @property
     def live_worlds(self) -> list[Rendezvous]:
         return [world for world in self.worlds if world.is_live]
 
+    def refresh(self, now: float, reaped: dict[int, int]) -> list[Member]:
+        """Returns the members that have done something. `now` is by the host's monotonic clock."""
+        for file in self._new_files():
+            pid = int(file.name.partition("-")[0])
+            self.members.append(Member(pid, Journal(file), procfs.status(pid).started))
+        fresh: list[Seat] = []
+        moved = []
+        for member in self.members:
+            member.exit_status = reaped.get(member.pid, member.exit_status)
+            if not member.alive:
+                continue
+            status = procfs.status(member.pid)
+            member.journal.refresh()
+            if not status.alive or status.started != member.started:
+                member.died_at, member.exit_status = now, reaped.get(member.pid, status.exit_status)
+            fresh += (Seat(member, each) for each in member.journal.memberships[member.seated :])
+            self._lives += [member] if member.journal.memberships and not member.seated else []
+            member.seated = len(member.journal.memberships)
+            if member.head != member.journal.head:
+                member.head = member.journal.head
+                moved.append(member)
+        for seat in sorted(fresh, key=lambda seat: seat.membership.note.time):
+            self._seat(seat)
+        self._forget(member for member in self.members if self._is_bystander(member))
+        return moved
+
+    def release(self, worlds: Iterable[Rendezvous]) -> None:
+        """Deletes the journals of ended processes that were in none but these worlds."""
+        cleared = set(worlds)
+        needed = {
+            seat.member for world in self.worlds if world not in cleared for seat in world.seats
+        }
+        self._forget(m for m in self.members if m.seated and not m.alive and m not in needed)
+
+    def calling_threads(self, pid: int) -> set[int]:
+        """The main thread, and those that have made calls lately."""
+        seats = (
+            seat for world in self.live_worlds for seat in world.seats if seat.member.pid == pid
+        )
+        threads = {
+            event.thread
+            for seat in seats
+            for event in seat.member.journal.events(seat.membership, 64)
+        }
+        return {pid} | threads.intersection(procfs.thread_ids(pid))
+
     def library_path(self, file: str) -> str | None:
         """As the probe would tell it, for a file on a stack that did not come from the probe."""
-        known = (member.journal.libraries for member in self.members)
-        return next((paths[file] for paths in known if file in paths), None) or self._by_root(file)
-
-    def _by_root(self, file: str) -> str | None:
-        if any(file in member.journal.user_files for member in self.members):
+        journals = [member.journal for member in self.members]
+        if any(file in journal.user_files for journal in journals):
             return None
-        roots = {
-            path.removesuffix(inside)
-            for m in self.members
-            for path, inside in m.journal.libraries.items()
-        }
-        inside = [file.removeprefix(root) for root in roots if root and file.startswith(root)]
-        return min(inside, key=len, default=None) or files.library_path(file)
+        roots = {root for journal in journals for root in journal.library_roots}
+        inside = [file.removeprefix(root) for root in roots if file.startswith(root)]
+        return min(filter(None, (*inside, files.library_path(file))), key=len, default=None)
 
     def most_ranks_at_once(self) -> int:
         """Ranks that a launcher restarts count once, and so does a process that joins many worlds."""
-        lives = [
-            (member.journal.memberships[0].note.time, member.died_at or float("inf"))
-            for member in self.members
-            if member.journal.memberships
-        ]
-        at_once = (sum(start <= moment < end for start, end in lives) for moment, _ in lives)
-        return max((*at_once, *(len(world.seats) for world in self.worlds)), default=0)
+        changes = [(member.journal.memberships[0].note.time, 1) for member in self._lives]
+        changes += [(member.ended_at, -1) for member in self._lives]
+        most = present = 0
+        for _, change in sorted(changes):
+            present += change
+            most = max(most, present)
+        return max((most, *(len(world.seats) for world in self.worlds)))
 
     def _new_files(self) -> Iterator[Path]:
         try:
@@ -162,26 +183,27 @@ class Roster:
                 yield self._folder / name
 
     def _seat(self, seat: Seat) -> None:
-        key = (seat.membership.note.address, seat.membership.note.attempt)
-        last_own = max(
-            (w.index for w in self.worlds if any(s.member is seat.member for s in w.seats)),
-            default=-1,
-        )
-        later = (world for world in self.worlds[last_own + 1 :] if world.key == key)
+        own = [
+            w.index for w in self.worlds if any(taken.member is seat.member for taken in w.seats)
+        ]
+        later = self.worlds[max(own, default=-1) + 1 :]
         world = next((world for world in later if world.admits(seat)), None)
         if world is None:
-            world = Rendezvous(len(self.worlds), key)
+            world = Rendezvous(
+                len(self.worlds), seat.membership.note.address, seat.membership.note.attempt
+            )
             self.worlds.append(world)
         world.seats.append(seat)
 
-    def _drop_bystanders(self) -> None:
+    def _is_bystander(self, member: Member) -> bool:
         """Spawned loader workers come and go with every epoch, and would fill the folder."""
-        for member in [member for member in self.members if not member.alive]:
-            process = member.process()
-            meant_as_rank = "RANK" in process.settings and not any(
-                other.pid == process.parent and other.journal.memberships for other in self.members
-            )
-            if not (member.journal.memberships or process.fatal or meant_as_rank):
-                self.members.remove(member)
-                member.journal.file.unlink(missing_ok=True)
-                self._names.discard(member.journal.file.name)
+        if member.alive or member.seated:
+            return False
+        process = member.process()
+        is_ranks_child = any(rank.pid == process.parent for rank in self._lives)
+        return not process.fatal and ("RANK" not in process.settings or is_ranks_child)
+
+    def _forget(self, members: Iterable[Member]) -> None:
+        for member in list(members):
+            self.members.remove(member)
+            member.journal.delete()

@@ -1,5 +1,7 @@
 """Places in source code."""
 
+import sys
+
 from msgspec import Struct
 
 
@@ -27,6 +29,14 @@ class Frame(Struct, frozen=True, array_like=True, cache_hash=True):
     @property
     def span(self) -> Span:
         return Span(self.file, self.line, self.end_line, self.column, self.end_column)
+
+    @property
+    def is_in_framework(self) -> bool:
+        """In a library other than torch and Python's own."""
+        package = (self.library or "torch").partition("/")[0].removesuffix(".py")
+        return (
+            package.isidentifier() and package != "torch" and package not in sys.stdlib_module_names
+        )
 
     def is_in(self, library: str, *functions: str) -> bool:
         """Whether this is under that library path and, if any are named, one of those functions."""

@@ -5,6 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from whyhang.model.code import Stack
+from whyhang.model.process import Raised
 
 
 class Carries(str, Enum):
@@ -57,7 +58,8 @@ class Owner(Struct, frozen=True, array_like=True):
 
 class Parameter(Struct, frozen=True):
     name: str
-    owners: tuple[Owner, ...] = ()
+    owners: tuple[Owner, ...] = ()  # outermost first
+    form: str = ""  # its shape and dtype, and whether it is frozen or a buffer
 
 
 class Unused(Struct, frozen=True):
@@ -79,6 +81,11 @@ class Act(str, Enum):
     BACKWARD = "backward"
     STEP = "step"
     UNUSED = "unused"
+    WRAP = "wrap"  # DDP's constructor
+    RAISED = (
+        "raised"  # an exception passed through the probe, or is being handled at the next event
+    )
+    REPLAY = "replay"  # of a CUDA graph, whose collectives the probe does not see
 
 
 class State(str, Enum):
@@ -105,3 +112,5 @@ class Event(Struct, frozen=True):
     call: Call | None = None
     batch: int = 0  # counts from 1 in each pass over a loader
     unused: Unused | None = None
+    model: tuple[Parameter, ...] = ()
+    raised: Raised | None = None

@@ -33,6 +33,7 @@ class Activity(str, Enum):
     CHILD = "child"
     DISK = "disk"
     STOPPED = "stopped"
+    TRACED = "traced"  # stopped by a debugger
     UNKNOWN = "unknown"
 
 
@@ -53,26 +54,27 @@ class Thread(Struct, frozen=True):
 
 class Fork(Struct, frozen=True):
     stack: Stack
-    lost_threads: int = 0  # Python threads of the parent, which a child does not get
+    lost_threads: tuple[Stack, ...] = ()  # the parent's other threads, which a child does not get
 
 
 class Process(Struct, frozen=True):
     pid: int
     parent: int = 0
+    ancestors: tuple[int, ...] = ()
     host: str = ""
     python: str = ""
     torch: str = ""
-    settings: dict[str, str] = {}  # environment variables from an allow-list
+    settings: dict[str, str] = {}  # environment variables and launcher flags from an allow-list
     notebook: bool = False
     fork: Fork | None = None
     alive: bool = True
     exit_status: int | None = None  # negative for a signal; None if nobody could see it
     exited_at: float | None = None  # when it began an orderly exit
     failures: tuple[Raised, ...] = ()
+    unsynced: tuple[Stack, ...] = ()  # optimizer steps on gradients that DDP had not averaged
     threads: tuple[Thread, ...] = ()
     answered: bool = False  # so `threads` is all of its Python threads
     keeps_gil: bool = False
-    traced: bool = False
     fault_tolerant: bool = False
 
     @property

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from time import sleep
 
-from . import layout, threads
+from . import layout, queues, threads
 from .files import user_modules
 from .guard import Guard, say
 from .journal import Journal
@@ -47,7 +47,7 @@ class Agent:
         for poll in itertools.count(1):
             sleep(_POLL)
             request, in_full = layout.REQUEST.unpack(self._requests[:])
-            if request != answered and (in_full or self._journal.ring is not None):
+            if request != answered and (in_full or self._journal.introduced):
                 self._answer(request, in_full)
             answered = request
             if poll % _POLLS_PER_CHECK == 0 and not self._watcher_lives():
@@ -63,6 +63,7 @@ class Agent:
             "threads": threads.sight(with_values=in_full),
             "modules": user_modules() if in_full else {},
             "fault_tolerant": "torchft" in sys.modules,
+            "queues": queues.read() if self._journal.ring is not None else {},
         }
         path = os.path.join(self._journal.folder, f"{os.getpid()}{layout.ANSWER}")
         with open(path + "~", "w") as file:

@@ -8,7 +8,7 @@ import torch
 
 from . import layout
 from .ddp import Models
-from .guard import Guard
+from .guard import Guard, hide_frame
 from .journal import Journal, state_after
 
 
@@ -24,7 +24,7 @@ class Pass:
 
 class Backwards:
     def __init__(self, journal: Journal, guard: Guard, models: Models) -> None:
-        self._journal, self._guard, self._models = journal, guard, models
+        self._journal, self._guard, self.models = journal, guard, models
         self._running: list[Pass] = []
         self._await_calls = guard(self._await)
 
@@ -44,6 +44,7 @@ class Backwards:
             except BaseException as error:
                 if running:
                     end(running, error)
+                hide_frame(error)
                 raise
             if running:
                 end(running, None)
@@ -60,7 +61,7 @@ class Backwards:
 
     def issued(self, serial: int, blocks_host: bool) -> None:
         running = self._current()
-        if running is None or not self._models.expects_gradients(running.thread):
+        if running is None or not self.models.expects_gradients(running.thread):
             return
         if not running.calls:
             # DDP waits for its buckets in a final callback, and this one is queued before that.
@@ -97,6 +98,8 @@ class Backwards:
             self._running.remove(running)
         if error is not None:
             self._journal.set_failed(running.serial, error)
+            if not running.waiting:
+                self._journal.mark_raised(error, "passing")
             self._set_calls(running, state_after(error) if running.waiting else layout.ISSUED)
         elif not running.outermost:
             self._set_calls(running, layout.ISSUED)
@@ -104,7 +107,7 @@ class Backwards:
                 self.issued(serial, blocks_host)
         else:
             self._journal.set_state(running.serial, layout.DONE)
-            if not self._models.check_gradients():
+            if not self.models.check_gradients(has_reduced=bool(running.calls)):
                 self._set_calls(running, layout.ISSUED)
                 return
             for serial, blocks_host in running.calls:

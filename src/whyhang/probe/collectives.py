@@ -1,18 +1,20 @@
 """Sees every collective, those of DDP's C++ reducer too, as a kernel on each c10d operator."""
 
 import ctypes
+import sys
 import zlib
 from _thread import get_native_id
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from . import layout, wire
+from . import layout, queues, wire
 from .backward import Backwards
 from .groups import Groups, Lane
-from .guard import Guard
+from .guard import Guard, hide_frame
 from .journal import Journal
 
 _MOST_UNWAITED = 4096  # DDP's calls are never waited for in Python, so the oldest are dropped
@@ -32,7 +34,8 @@ class Collectives:
         self._journal, self._guard = journal, guard
         self._groups, self._backwards = groups, backwards
         self._meta = torch._C.DispatchKey.Meta
-        self._unwaited: dict[int, Ticket] = {}  # by the address of the Work
+        self._unwaited: dict[int, tuple[Ticket, ...]] = {}  # by the address of the Work
+        self._coalesced: list[Ticket] = []
         self._checksums: dict[int, int] = {}  # by form note
 
     def forget(self) -> None:
@@ -47,19 +50,25 @@ class Collectives:
                 kernel = self._kernel(overload, wire.Reader(operator, overload._schema))
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         self._wrap_wait()
+        self._wrap_coalescing()
 
     def _kernel(self, overload: Any, reader: wire.Reader) -> Callable[..., Any]:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
         redispatch = overload._handle.redispatch_boxed
-        enter, leave, fail = map(self._guard, (self._enter, self._leave, self._fail))
+        enter, leave, fail = (
+            self._guard(self._enter),
+            self._guard(self._leave),
+            self._guard(self._fail),
+        )
 
         def kernel(keyset: Any, *args: Any) -> Any:
             ticket = enter(reader, keyset, args)
             try:
                 result = redispatch(keyset & below, *args)
-            except BaseException:
+            except BaseException as error:
                 if ticket:
-                    fail(ticket, reader)
+                    fail(ticket, reader, error)
+                hide_frame(error)
                 raise
             if ticket:
                 leave(ticket, result)
@@ -70,7 +79,8 @@ class Collectives:
     def _enter(self, reader: wire.Reader, keyset: Any, args: tuple[Any, ...]) -> Ticket | None:
         if keyset.has(self._meta):
             return None  # traced with fake tensors, often on one rank alone
-        group = self._groups.of(dist.ProcessGroup.unbox(args[reader.group]))
+        process_group = dist.ProcessGroup.unbox(args[reader.group])
+        group = self._groups.of(process_group)
         args = reader.complete(args)
         own = wire.flatten(args[reader.own])
         peer = -1 if reader.peer is None else args[reader.peer]
@@ -82,15 +92,19 @@ class Collectives:
             elements = sum([tensor.numel() for tensor in own])
             size = reader.size(args, own, len(group.members), group.me)
         backend = group.backends.get(device.type, "unknown")
-        if reader.tag is None:
-            lane = self._groups.lane(group, backend, "collectives")
-        else:
-            lane = self._groups.lane(group, backend, reader.name, peer)
+        key = (backend, "collectives", -1) if reader.tag is None else (backend, reader.name, peer)
+        lane = group.lanes.get(key)
+        if lane is None:
+            lane = self._groups.open_lane(group, key, queues.id_of(process_group, device, backend))
+        if (error := sys.exc_info()[1]) is not None:
+            self._journal.mark_raised(error, "handled")
         form = self._form(reader.name, dtype, reader.reduce_op(args), device)
         timeout = -1 if reader.timeout is None else args[reader.timeout]
         impatient = group.impatient or 0 < timeout < layout.PATIENCE * 1000
         thread, stack = self._backwards.caller() or (get_native_id(), self._journal.stack())
 
+        if reader.name in wire.REDUCTIONS:
+            self._backwards.models.reduced += elements
         position, digest_before = lane.calls, lane.digest
         agreed = 0 if reader.name == "all_to_all" else size
         lane.calls += 1
@@ -128,13 +142,18 @@ class Collectives:
         self._backwards.issued(ticket.serial, ticket.lane.blocks_host)
         work = dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if work is not None:
-            if len(self._unwaited) >= _MOST_UNWAITED:
-                self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
-            self._unwaited[_address(work)] = ticket
+            self._remember(work, (ticket,))
+        elif len(self._coalesced) < _MOST_UNWAITED:
+            self._coalesced.append(ticket)
 
-    def _fail(self, ticket: Ticket, reader: wire.Reader) -> None:
+    def _remember(self, work: Any, tickets: tuple[Ticket, ...]) -> None:
+        if len(self._unwaited) >= _MOST_UNWAITED:
+            self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
+        self._unwaited[_address(work)] = tickets
+
+    def _fail(self, ticket: Ticket, reader: wire.Reader, error: BaseException) -> None:
         if reader.name == "monitored_barrier":
-            self._journal.set_state(ticket.serial, layout.FAILED)
+            self._journal.set_failed(ticket.serial, error)
             return
         # The backend refused the call, so the other ranks have nothing to pair with it.
         self._journal.set_state(ticket.serial, layout.REJECTED)
@@ -142,34 +161,56 @@ class Collectives:
         ticket.lane.digest = ticket.digest_before
         self._journal.count(ticket.lane.id, ticket.lane.calls)
 
+    def _wrap_coalescing(self) -> None:
+        """Calls in a batch have no Work of their own: one comes for all of them at its end."""
+        original = dist.ProcessGroup._end_coalescing
+
+        @self._guard
+        def ended(work: Any) -> None:
+            tickets, self._coalesced = tuple(self._coalesced), []
+            if work is not None:
+                self._remember(work, tickets)
+
+        def _end_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
+            work = original(self, *args, **kwargs)
+            ended(work)
+            return work
+
+        dist.ProcessGroup._end_coalescing = _end_coalescing
+
     def _wrap_wait(self) -> None:
         original = dist.Work.wait
-        begin, set_state = self._guard(self._wait_begins), self._guard(self._journal.set_state)
-        set_failed = self._guard(self._journal.set_failed)
+        begin, end = self._guard(self._wait_begins), self._guard(self._wait_ends)
 
         # By this name and first argument, pybind11 knows not to call it again as an override.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            ticket = begin(self, args[0] if args else kwargs.get("timeout"))
+            tickets = begin(self, args[0] if args else kwargs.get("timeout")) or ()
             try:
                 result = original(self, *args, **kwargs)
             except BaseException as error:
-                if ticket:
-                    set_failed(ticket.serial, error)
+                end(tickets, error)
+                hide_frame(error)
                 raise
-            if ticket and ticket.lane.blocks_host:
-                set_state(ticket.serial, layout.DONE)
+            end(tickets, None)
             return result
 
         dist.Work.wait = wait
 
-    def _wait_begins(self, work: Any, timeout: Any) -> Ticket | None:
-        ticket = self._unwaited.pop(_address(work), None) if isinstance(work, dist.Work) else None
-        if ticket is not None:
-            seconds = timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout
+    def _wait_begins(self, work: Any, timeout: Any) -> tuple[Ticket, ...]:
+        tickets = self._unwaited.pop(_address(work), ()) if isinstance(work, dist.Work) else ()
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        for ticket in tickets:
             if isinstance(seconds, int | float) and 0 < seconds < layout.PATIENCE:
                 self._journal.set_impatient(ticket.serial)
             self._journal.set_state(ticket.serial, layout.AWAITED)
-        return ticket
+        return tickets
+
+    def _wait_ends(self, tickets: tuple[Ticket, ...], error: BaseException | None) -> None:
+        for ticket in tickets:
+            if error is not None:
+                self._journal.set_failed(ticket.serial, error)
+            elif ticket.lane.blocks_host:
+                self._journal.set_state(ticket.serial, layout.DONE)
 
 
 def _address(work: Any) -> int:

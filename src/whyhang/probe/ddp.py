@@ -1,127 +1,181 @@
-"""Hooks DistributedDataParallel: its forward passes, and the gradients that it never got."""
+"""Hooks DistributedDataParallel: what it wraps, its forward passes, and its gradients."""
 
 import functools
 import re
 import weakref
 from _thread import get_native_id
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import layout
-from .files import library_path
-from .guard import Guard
+from . import layout, parameters
+from .guard import Guard, hide_frame
 from .journal import Journal
 
 _MOST_NAMED = 200
-_MOST_PATTERNS = 200  # distinct sets of unused parameters that are spelled out
+_MOST_NOTES = 200  # distinct models, and distinct sets of unused parameters, that are spelled out
+
+
+class Model:
+    """What is known of one DDP. It keeps neither the model nor its parameters alive."""
+
+    def __init__(self, model: Any, made_at: int) -> None:
+        self.ref, self.made_at = weakref.ref(model), made_at
+        trained = [parameter for _, parameter in parameters.reduced(model)]
+        self.parameter_ids = set(map(id, trained))
+        with torch._C.DisableTorchFunction():
+            self.elements = sum(parameter.numel() for parameter in trained)
+        self.thread = 0  # of its last forward
+        self.ran_forward = False  # since the last backward
+        self.will_sync = False  # its last forward was not under no_sync
+        self.averaged = True  # nothing has been added to its gradients since they were averaged
+        self.reduced_before = 0  # `Models.reduced` when they last were not
 
 
 class Models:
     def __init__(self, journal: Journal, guard: Guard) -> None:
         self._journal, self._guard = journal, guard
-        self._wrappers: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], int]]
-        self._wrappers = weakref.WeakKeyDictionary()  # by reducer: its DDP, and where that was made
-        self._expecting: dict[int, weakref.WeakSet[Any]] = {}  # reducers, by thread
-        self._patterns = 0
+        self._by_reducer: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self._notes = 0
+        self.reduced = 0  # the elements in all reductions so far
 
     def forget(self) -> None:
-        self._expecting.clear()
+        self._by_reducer.clear()
 
     def install(self) -> None:
-        # The reducer's methods bracket forward, so that no frame of ours stands around the model.
-        self._after(dist.Reducer, "prepare_for_forward", self._forward_begins)
-        self._after(dist.Reducer, "prepare_for_backward", self._forward_ends)
-        self._after(torch.nn.parallel.DistributedDataParallel, "_ddp_init_helper", self._made)
+        ddp = torch.nn.parallel.DistributedDataParallel
+        self._around(ddp, "__init__", before=self._wraps)
+        self._around(ddp, "_ddp_init_helper", after=self._made)
+        self._around(ddp, "_run_ddp_forward")
+        self._around(dist.Reducer, "_rebuild_buckets", before=self._forward_begins)
+        self._around(dist.Reducer, "prepare_for_forward", after=self._synced_forward_begins)
+        self._around(dist.Reducer, "prepare_for_backward", after=self._synced_forward_ends)
 
-    def _after(self, owner: Any, name: str, then: Any) -> None:
-        original, note = getattr(owner, name), self._guard(then)
+    def _around(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., None] | None = None,
+        after: Callable[..., None] | None = None,
+    ) -> None:
+        original, raised = getattr(owner, name), self._guard(self._journal.mark_raised)
+        begin, end = before and self._guard(before), after and self._guard(after)
 
         @functools.wraps(original)
-        def wrapper(instance: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(instance, *args, **kwargs)
-            note(instance)
+        def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(instance, *args, **kwargs)
+            if begin:
+                begin(instance, args[0] if args else kwargs.get("module"))
+            try:
+                result = original(instance, *args, **kwargs)
+            except BaseException as error:
+                raised(error, "passing")
+                hide_frame(error)
+                raise
+            if end:
+                end(instance)
             return result
 
         setattr(owner, name, wrapper)
 
+    def _wraps(self, model: Any, module: Any) -> None:
+        if self._journal.ring is not None and isinstance(module, torch.nn.Module):
+            tensors = parameters.inventory(module)
+            key = hash(tuple((tensor["name"], tensor["form"]) for tensor in tensors))
+            self._journal.mark(
+                layout.WRAP,
+                layout.DONE,
+                self._note(("model", key), "model", lambda: {"tensors": tensors}),
+            )
+
+    def _note(self, key: object, kind: str, fields: Callable[[], dict[str, Any]]) -> int:
+        if self._journal.said(key) is None and self._notes < _MOST_NOTES:
+            self._notes += 1
+            self._journal.note_once(key, kind, **fields())
+        return self._journal.said(key) or 0
+
     def _made(self, model: Any) -> None:
         _release_group_without_gil(model)
         if self._journal.ring is not None:
-            self._wrappers[model.reducer] = weakref.ref(model), self._journal.stack()
+            self._by_reducer[model.reducer] = Model(model, self._journal.stack())
 
-    def _forward_begins(self, reducer: Any) -> None:
+    def _forward_begins(self, reducer: Any, _: Any) -> None:
+        if model := self._by_reducer.get(reducer):
+            model.thread, model.ran_forward, model.will_sync = get_native_id(), True, False
+
+    def _synced_forward_begins(self, reducer: Any) -> None:
         self._journal.mark(layout.FORWARD, layout.DONE)
 
-    def _forward_ends(self, reducer: Any) -> None:
+    def _synced_forward_ends(self, reducer: Any) -> None:
         self._journal.mark(layout.FORWARD_END, layout.DONE)
-        thread = get_native_id()
-        if thread not in self._expecting:
-            self._expecting[thread] = weakref.WeakSet()
-        self._expecting[thread].add(reducer)
+        if model := self._by_reducer.get(reducer):
+            model.will_sync = True
 
     def expects_gradients(self, thread: int) -> bool:
-        return self._guard.on and bool(self._expecting.get(thread))
+        models = list(self._by_reducer.values())
+        return self._guard.on and any(
+            model.will_sync and model.thread == thread for model in models
+        )
 
-    def check_gradients(self) -> bool:
+    def check_gradients(self, has_reduced: bool) -> bool:
         """Right after backward: whether each reducer got, and so waited for, all its gradients.
 
         Only this thread's reducers are asked, since asking takes the reducer's lock.
         """
-        complete = True
-        for reducer in list(self._expecting.get(get_native_id(), ())):
+        complete, thread = True, get_native_id()
+        for reducer, model in list(self._by_reducer.items()):
+            if model.thread != thread:
+                continue
+            if model.ran_forward and not model.will_sync:
+                model.averaged, model.reduced_before = False, self.reduced
+            model.ran_forward = False
+            if not model.will_sync:
+                continue
             try:
                 reducer._check_reducer_finalized()
             except RuntimeError as refusal:
                 complete = False
-                self._note_unused(reducer, str(refusal))
+                self._note_unused(model, str(refusal))
+            else:
+                model.averaged |= has_reduced
         return complete
 
-    def _note_unused(self, reducer: Any, refusal: str) -> None:
-        model_ref, made_at = self._wrappers.get(reducer, (lambda: None, 0))
-        listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]*)", refusal)
-        indices = tuple(map(int, listed[1].split())) if listed else ()
-        if self._patterns >= _MOST_PATTERNS and not self._journal.said((made_at, indices)):
-            indices = ()
-        note = self._journal.said((made_at, indices))
-        if note is None:
-            self._patterns += 1
-            model = model_ref()
-            names = list(_reduced_parameters(model)) if model else []
-            unused = [names[index] for index in indices if index < len(names)]
-            note = self._journal.note_once(
-                (made_at, indices),
-                "unused",
-                count=len(indices),
-                wrapped_at=made_at,
-                searched=bool(model and model.find_unused_parameters),
-                parameters=[_describe(model, name) for name in unused[:_MOST_NAMED]],
+    def steps_unsynced(self, optimizer: Any) -> bool:
+        """Whether it has stepped on gradients from under no_sync that nothing has averaged since."""
+        for model in list(self._by_reducer.values()):
+            by_hand = 2 * (self.reduced - model.reduced_before) >= model.elements
+            if model.averaged or by_hand:
+                continue
+            stepped = (
+                parameter for group in optimizer.param_groups for parameter in group["params"]
             )
-        self._journal.mark(layout.UNUSED, layout.DONE, note)
+            if any(id(parameter) in model.parameter_ids for parameter in stepped):
+                model.averaged = True
+                return True
+        return False
 
+    def _note_unused(self, model: Model, refusal: str) -> None:
+        listed = re.search(r"indices which did not receive grad for rank \d+:([\d ]*)", refusal)
+        indices, wrapper = tuple(map(int, listed[1].split())) if listed else (), model.ref()
 
-def _reduced_parameters(model: Any) -> Iterator[str]:
-    """The names of the parameters, in the reducer's order."""
-    seen = set()
-    for name, parameter in model.module.named_parameters(remove_duplicate=False):
-        with torch._C.DisableTorchFunction():
-            reduced = parameter.requires_grad and name not in model.parameters_to_ignore
-        if reduced and id(parameter) not in seen:
-            seen.add(id(parameter))
-            yield name
+        def fields() -> dict[str, Any]:
+            names = [name for name, _ in parameters.reduced(wrapper)] if wrapper is not None else []
+            unused = [names[index] for index in indices if index < len(names)][:_MOST_NAMED]
+            return {
+                "count": len(indices),
+                "wrapped_at": model.made_at,
+                "searched": bool(getattr(wrapper, "find_unused_parameters", False)),
+                "parameters": [
+                    parameters.describe(getattr(wrapper, "module", None), name) for name in unused
+                ],
+            }
 
-
-def _describe(model: Any, name: str) -> dict[str, Any]:
-    """With each module of the user's that contains the parameter: its forward, and the attribute."""
-    owners, module = [], model.module
-    for attribute in name.split("."):
-        code = getattr(getattr(type(module), "forward", None), "__code__", None)
-        if code is not None and library_path(code.co_filename) is None:
-            owners.append((code.co_filename, code.co_firstlineno, attribute))
-        module = getattr(module, "_modules", {}).get(attribute)
-    return {"name": name, "owners": owners}
+        self._journal.mark(
+            layout.UNUSED, layout.DONE, self._note((model.made_at, indices), "unused", fields)
+        )
 
 
 def _release_group_without_gil(model: Any) -> None:

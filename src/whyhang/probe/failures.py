@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from . import stacks
-from .guard import Guard
+from .guard import Guard, hide_frame
 from .journal import Journal
 
 _MOST_NOTED = 50
@@ -67,6 +67,7 @@ class Failures:
                 raise
             except BaseException as error:
                 self._note("process", error)
+                hide_frame(error)
                 raise
             finally:
                 self._exits()

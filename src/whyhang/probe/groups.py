@@ -5,17 +5,19 @@ import functools
 import inspect
 import itertools
 import os
+import sys
 import time
 import weakref
 import zlib
 from _thread import get_native_id
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
 from . import layout
 from .files import user_modules
-from .guard import Guard
+from .guard import Guard, hide_frame
 from .journal import Journal
 
 
@@ -35,7 +37,7 @@ class Group:
         self.note, self.members, self.me = note, members, me
         self.impatient = timeout < layout.PATIENCE
         self.backends: dict[str, str] = {}  # by device type
-        self.lanes: dict[tuple[str, str, int], Lane] = {}
+        self.lanes: dict[tuple[str, str, int], Lane] = {}  # by backend, what it carries, and peer
 
 
 class Groups:
@@ -58,15 +60,20 @@ class Groups:
             known = self._adopt(process_group, self._announce(members, layout.PATIENCE))
         return known
 
-    def lane(self, group: Group, backend: str, carries: str, peer: int = -1) -> Lane:
-        key = (backend, carries, peer)
-        if key not in group.lanes:
-            lane = Lane(next(self._lane_ids), backend)
-            self._journal.note(
-                "lane", lane=lane.id, group=group.note, backend=backend, carries=carries, peer=peer
-            )
-            group.lanes[key] = lane
-        return group.lanes[key]
+    def open_lane(self, group: Group, key: tuple[str, str, int], queue: int = -1) -> Lane:
+        backend, carries, peer = key
+        lane = Lane(next(self._lane_ids), backend)
+        self._journal.note(
+            "lane",
+            lane=lane.id,
+            group=group.note,
+            backend=backend,
+            carries=carries,
+            peer=peer,
+            queue=queue,
+        )
+        group.lanes[key] = lane
+        return lane
 
     def install(self, on_first_init: Callable[[], None]) -> None:
         self._on_first_init: Callable[[], None] | None = on_first_init
@@ -104,6 +111,7 @@ class Groups:
                 result = original(*args, **kwargs)
             except BaseException as error:
                 set_failed(serial, error)
+                hide_frame(error)
                 raise
             if finish and carried:
                 finish(carried, result)
@@ -136,7 +144,7 @@ class Groups:
             install, self._on_first_init = self._on_first_init, None
             install()
         serial = self._journal.mark(layout.INIT, layout.ENTERED, self._world)
-        if hasattr(timeout, "total_seconds") and timeout.total_seconds() < layout.PATIENCE:
+        if isinstance(timeout, timedelta) and timeout.total_seconds() < layout.PATIENCE:
             self._journal.set_impatient(serial)
         return serial, None
 
@@ -152,7 +160,7 @@ class Groups:
         if self._rank not in members:
             return 0, None
         group = self._announce(members, seconds)
-        lane = self.lane(group, "store", "creation")
+        lane = self.open_lane(group, ("store", "creation", -1))
         form = self._journal.note_once("new_group", "form", op="new_group")
         self._journal.count(lane.id, 1)
         serial = self._journal.write(
@@ -185,6 +193,8 @@ class Groups:
         whole_world = given.get("group") in (None, self._c10d.GroupMember.WORLD)
         if not whole_world or not self._world or not self._c10d.is_initialized():
             return 0, None
+        if (error := sys.exc_info()[1]) is not None:
+            self._journal.mark_raised(error, "handled")
         return self._journal.mark(layout.DESTROY, layout.ENTERED), None
 
     def _timeout_changes(self, given: dict[str, Any]) -> tuple[int, None]:

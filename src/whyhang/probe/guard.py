@@ -53,6 +53,12 @@ class Guard:
             self._journal.note("off", watches=self._watches, vital=self._vital)
 
 
+def hide_frame(error: BaseException) -> None:
+    """Before a wrapper's bare `raise`: takes that wrapper out of the user's traceback."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
 def say(what: str) -> None:
     with contextlib.suppress(OSError):
         os.write(2, f"whyhang: process {os.getpid()} {what}; the job goes on\n".encode())

@@ -4,19 +4,17 @@ import itertools
 import json
 import mmap
 import os
-import socket
 import sys
 import time
 from _thread import get_native_id
 from types import FrameType
 from typing import Any
 
-from . import layout, stacks
+from . import identity, layout, stacks
 from .pulse import Pulse
 
 MOST_STACKS = 20_000  # keeps memory flat under code that is generated without end
-_SETTINGS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
-             "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")  # fmt: skip
+_MOST_ERRORS = 500
 
 
 class Journal:
@@ -24,42 +22,29 @@ class Journal:
         self.folder, self.pulse = folder, pulse
         self._begin(fork=None)
 
-    def _begin(self, fork: dict[str, Any] | None) -> None:
+    def _begin(self, fork: identity.Fork | None) -> None:
         self.ring: mmap.mmap | None = None
-        self.fork = fork
+        self._fork = fork
         self._path = os.path.join(self.folder, f"{os.getpid()}-{time.monotonic_ns()}")
-        self._introduced = False
+        self.introduced = False
         self._serials = itertools.count(1)
         self.head = 0
         self._note_ids = itertools.count(1)
         self._stack_ids: dict[tuple[int, ...], int] = {}
         self._codes: list[object] = []
+        self._errors = 0
         self._said: dict[object, int] = {}
 
-    def begin_after_fork(self, lost_threads: int) -> None:
+    def begin_after_fork(self, lost_threads: list[list[stacks.Place]]) -> None:
         """The child writes nothing until it has something to say: most are loader workers."""
-        places = stacks.places_of(stacks.frames_from(sys._getframe()))
-        self._begin({"places": places, "lost_threads": lost_threads})
+        self._begin((stacks.places_of(stacks.frames_from(sys._getframe())), lost_threads))
 
     def identity(self) -> dict[str, Any]:
-        fork = self.fork and {
-            "stack": stacks.spell(self.fork["places"]),
-            "lost_threads": self.fork["lost_threads"],
-        }
-        return {
-            "pid": os.getpid(),
-            "parent": os.getppid(),
-            "host": socket.gethostname(),
-            "python": sys.version.split()[0],
-            "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
-            "settings": {name: os.environ[name] for name in _SETTINGS if name in os.environ},
-            "notebook": "ipykernel" in sys.modules and "IPython" in sys.modules,
-            "fork": fork,
-        }
+        return identity.of_process(self._fork)
 
     def introduce(self) -> None:
-        if not self._introduced:
-            self._introduced = True
+        if not self.introduced:
+            self.introduced = True
             self.note("process", version=layout.VERSION, identity=self.identity())
 
     def note(self, kind: str, /, **fields: object) -> int:
@@ -115,6 +100,22 @@ class Journal:
         return self.write(
             state, 0, kind, get_native_id(), self.stack(), detail, (0, 0, 0, 0, 0, 0, 0)
         )
+
+    def mark_raised(self, error: BaseException, how: str) -> None:
+        """`how` is "passing" through one of the probe's wrappers, or being "handled" just now."""
+        if self.ring is None or not isinstance(error, Exception):
+            return
+        places = stacks.places_of_error(error.__traceback__)
+        key = (how, type(error).__name__, *((id(code), offset) for code, offset, _ in places))
+        if key not in self._said:
+            self._errors += 1
+            if self._errors > _MOST_ERRORS:
+                return
+            self._codes += [code for code, _, _ in places]
+            self._said[key] = self.note(
+                "failure", ended=how, time=0, type=key[1], stack=stacks.spell(places)
+            )
+        self.mark(layout.RAISED, layout.DONE, self._said[key])
 
     def write(
         self,

@@ -61,8 +61,10 @@ RING_SIZE = RECORDS_AT + RECORD_SLOTS * RECORD.size
 
 # A record's kind and state are indices into these.
 KINDS = ("call", "init", "destroy", "batch", "forward", "forward-end", "backward", "step",
-         "unused")  # fmt: skip
-CALL, INIT, DESTROY, BATCH, FORWARD, FORWARD_END, BACKWARD, STEP, UNUSED = range(len(KINDS))
+         "unused", "wrap", "raised", "replay")  # fmt: skip
+CALL, INIT, DESTROY, BATCH, FORWARD, FORWARD_END, BACKWARD, STEP, UNUSED, WRAP, RAISED, REPLAY = (
+    range(len(KINDS))
+)
 STATES = ("entered", "issued", "awaited", "done", "failed", "timed-out", "rejected", "exhausted")
 ENTERED, ISSUED, AWAITED, DONE, FAILED, TIMED_OUT, REJECTED, EXHAUSTED = range(len(STATES))
 

@@ -8,7 +8,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import layout
-from .guard import Guard
+from .ddp import Models
+from .guard import Guard, hide_frame
 from .journal import Journal
 
 
@@ -20,6 +21,14 @@ def watch_batches(journal: Journal, guard: Guard) -> None:
     def begin(batches: Any) -> int:
         return journal.mark(layout.BATCH, layout.ENTERED, (batches._num_yielded + 1) % 2**32)
 
+    @guard
+    def fail(serial: int, error: BaseException) -> None:
+        if isinstance(error, StopIteration):
+            journal.set_state(serial, layout.EXHAUSTED)
+        else:
+            journal.set_state(serial, layout.FAILED)
+            journal.mark_raised(error, "passing")
+
     @functools.wraps(original)
     def next_batch(batches: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -28,7 +37,8 @@ def watch_batches(journal: Journal, guard: Guard) -> None:
         try:
             batch = original(batches)
         except BaseException as error:
-            set_state(serial, layout.EXHAUSTED if type(error) is StopIteration else layout.FAILED)
+            fail(serial, error)
+            hide_frame(error)
             raise
         set_state(serial, layout.DONE)
         return batch
@@ -36,11 +46,28 @@ def watch_batches(journal: Journal, guard: Guard) -> None:
     _BaseDataLoaderIter.__next__ = next_batch
 
 
-def watch_steps(journal: Journal, guard: Guard) -> None:
-    mark = guard(journal.mark)
+def watch_steps(journal: Journal, guard: Guard, models: Models) -> None:
+    @guard
+    def note(optimizer: Any) -> None:
+        journal.mark(layout.STEP, layout.DONE)
+        if models.steps_unsynced(optimizer):
+            stack = journal.stack()
+            journal.note_once(("unsynced", stack), "unsynced", stack=stack)
 
     def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            mark(layout.STEP, layout.DONE)
+            note(optimizer)
 
     register_optimizer_step_post_hook(stepped)
+
+
+def watch_replays(journal: Journal, guard: Guard) -> None:
+    """A CUDA graph's collectives bypass the dispatcher, so its replays are all that shows of them."""
+    original, mark = torch.cuda.CUDAGraph.replay, guard(journal.mark)
+
+    @functools.wraps(original)
+    def replay(graph: Any) -> Any:
+        mark(layout.REPLAY, layout.DONE)
+        return original(graph)
+
+    torch.cuda.CUDAGraph.replay = replay

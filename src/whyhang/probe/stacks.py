@@ -58,9 +58,9 @@ def _spell(code: CodeType, offset: int, line: int) -> Spelled:
     file = code.co_filename
     library = library_path(file)
     end_line = column = end_column = None
-    if library is None:
-        file = file if file.startswith("<") else os.path.abspath(file)
-        if sys.version_info >= (3, 11) and offset >= 0:
-            positions = itertools.islice(code.co_positions(), offset // 2, None)
-            _, end_line, column, end_column = next(positions, (None,) * 4)
+    if library is None and not file.startswith("<"):
+        file = os.path.abspath(file)
+    if sys.version_info >= (3, 11) and offset >= 0:
+        positions = itertools.islice(code.co_positions(), offset // 2, None)
+        _, end_line, column, end_column = next(positions, (None,) * 4)
     return file, code.co_name, library, line, end_line, column, end_column

@@ -1,11 +1,12 @@
 """Puts the probe together, as the process imports torch."""
 
+import _thread
 import functools
 import os
 import sys
 from types import ModuleType
 
-from . import layout
+from . import layout, stacks
 from .groups import Groups
 from .guard import Guard, hide_from_dynamo
 from .journal import Journal
@@ -18,7 +19,7 @@ class Probe:
         self._guards: list[Guard] = []
         self._calls = self._guard("collectives", vital=True)
         self._groups: Groups | None = None
-        self._threads_at_fork = 0
+        self._other_threads: list[list[stacks.Place]] = []
 
     def _guard(self, watches: str, *, vital: bool = False) -> Guard:
         self._guards.append(Guard(self._journal, watches, vital=vital))
@@ -38,7 +39,7 @@ class Probe:
 
         journal = self._journal
         journal.introduce()
-        models, passes, stacks, errors, batches, steps = map(
+        models, passes, threads, errors, batches, steps = map(
             self._guard, ("DDP", "backward", "stacks", "exceptions", "batches", "optimizer steps")
         )
         self._models = ddp.Models(journal, models)
@@ -48,16 +49,17 @@ class Probe:
             self._collectives = collectives.Collectives(
                 journal, self._calls, self._groups, self._backwards
             )
-        self._agent = agent.Agent(journal, stacks, self._switch_off)
+        self._agent = agent.Agent(journal, threads, self._switch_off)
         self._calls(hide_from_dynamo)(torch)
         if not self._calls.on:
             self._switch_off()
-            stacks.on = errors.on = True
+            threads.on = errors.on = True
         batches(progress.watch_batches)(journal, batches)
-        steps(progress.watch_steps)(journal, steps)
+        steps(progress.watch_steps)(journal, steps, self._models)
+        steps(progress.watch_replays)(journal, steps)
         errors(failures.Failures(journal, errors).install)()
-        stacks(self._agent.install)()
-        self._restart_agent = stacks(self._agent.start)
+        threads(self._agent.install)()
+        self._restart_agent = threads(self._agent.start)
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def _hook_rank(self) -> None:
@@ -66,10 +68,12 @@ class Probe:
             install()
 
     def _before_fork(self) -> None:
-        self._threads_at_fork = len(sys.modules["threading"].enumerate())
+        tops = sys._current_frames()
+        others = (top for ident, top in tops.items() if ident != _thread.get_ident())
+        self._other_threads = [stacks.places_of(stacks.frames_from(top)) for top in others]
 
     def _after_fork(self) -> None:
-        self._journal.begin_after_fork(lost_threads=self._threads_at_fork - 1)
+        self._journal.begin_after_fork(self._other_threads)
         self._models.forget()
         self._backwards.forget()
         if self._groups is not None:

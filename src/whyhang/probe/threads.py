@@ -42,7 +42,10 @@ def _thread(
 
 
 def _values(frame: FrameType) -> dict[str, values.Summary]:
-    return values.of_frame(frame) if library_path(frame.f_code.co_filename) is None else {}
+    """Of the user's code and of frameworks, whose branches can part the ranks too."""
+    package = (library_path(frame.f_code.co_filename) or "").partition("/")[0].removesuffix(".py")
+    is_base = package == "torch" or package.startswith("<") or package in sys.stdlib_module_names
+    return {} if is_base else values.of_frame(frame)
 
 
 def _syscall(native_id: int) -> str:

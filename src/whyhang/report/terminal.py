@@ -37,7 +37,8 @@ def printable(text: str) -> str:
 def _lines(finding: Finding, width: int) -> Iterator[Text]:
     accent, evidence = _ACCENT[finding.severity], finding.evidence
     headline = f"{finding.severity.value}[{finding.kind.value}]"
-    yield Text.assemble((headline, accent), (f": {printable(finding.summary)}", "bold"))
+    doubt = " (not proven)" if evidence.basis and not finding.proven else ""
+    yield Text.assemble((headline, accent), doubt, (f": {printable(finding.summary)}", "bold"))
     for at, excerpt in enumerate(evidence.excerpts):
         yield Text()
         yield from _excerpt(excerpt, *((_GUTTER, "-") if at else (accent, "^")))

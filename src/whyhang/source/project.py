@@ -46,7 +46,7 @@ class Project:
             owner, _, name = full_name.rpartition(".")
             module = self._by_name.get(owner)
             if module is None or name not in module.imports:
-                return module and (module, name)
+                return (module, name) if module else None
             full_name = module.imports[name]
         return None
 

@@ -27,6 +27,7 @@ _END: _State = ((), True)
 class Route:
     turns: dict[Path, frozenset[int]]  # the edges that it may have taken at each branch
     handlers: tuple[Path, ...]  # those that it cannot have avoided
+    passed: frozenset[Path]  # the points that it may have run
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,11 @@ class Map:
             path for path, ran in on_route if path and ran and path[-1].node.role is Role.HANDLER
         ]
         handlers.sort(key=lambda path: (-len(path), getattr(path[-1].node.syntax, "lineno", 0)))
-        return Route({path: frozenset(edges) for path, edges in turns.items()}, tuple(handlers))
+        return Route(
+            {path: frozenset(edges) for path, edges in turns.items()},
+            tuple(handlers),
+            frozenset(path for path, ran in on_route if ran),
+        )
 
     def _steps(self, state: _State) -> Iterator[tuple[_State, int]]:
         path, ran = state

@@ -1,11 +1,10 @@
 """How long each rank has gone without progress, and when that is long enough to speak up."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 from whyhang.diagnose.job import Job
 
 _LONGEST_TICK = 2.0  # a longer gap means that we were suspended, probably along with the job
-_FAR_LONGER = 3
 
 
 class Silence:
@@ -46,17 +45,3 @@ def silent_for(job: Job) -> float:
         if wait.needs and job.ranks[number].process.alive:
             spells.append(min(quiet.get(peer, 0.0) for peer in involved))
     return max(spells)
-
-
-class Patience:
-    """A wait that has once ended by itself is announced again only when it lasts far longer."""
-
-    def __init__(self, first: float) -> None:
-        self._first = first
-        self._longest: dict[Hashable, float] = {}
-
-    def is_spent(self, place: Hashable, seconds: float) -> bool:
-        return seconds >= max(self._first, _FAR_LONGER * self._longest.get(place, 0.0))
-
-    def ended(self, place: Hashable, seconds: float) -> None:
-        self._longest[place] = max(seconds, self._longest.get(place, 0.0))

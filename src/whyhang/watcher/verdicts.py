@@ -4,75 +4,91 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from whyhang.evidence.roster import Roster
 from whyhang.model.finding import Finding, Outcome, Report, Severity
 from whyhang.report.terminal import Terminal
 from whyhang.watcher.run_folder import RunFolder
 
+NO_WORLD = -1  # for findings on the job as a whole
+
 
 class Verdicts:
-    def __init__(self, folder: RunFolder, count_ranks: Callable[[], int]) -> None:
-        self._folder, self._count_ranks = folder, count_ranks
+    def __init__(self, folder: RunFolder, roster: Roster) -> None:
+        self._folder, self._roster = folder, roster
         self._terminal = Terminal(sys.stderr)
         self._by_world: dict[int, list[Finding]] = {}
-        self._unshown: list[Finding] = []
+        self._sources: dict[str, str] = {}
+        self._shown: set[tuple[object, ...]] = set()
+        self._outcome = Outcome.RUNNING
         self._can_write = True
 
     def of(self, world: int) -> list[Finding]:
         return self._by_world.get(world, [])
 
+    def has_error(self, world: int) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.of(world))
+
     def record(
         self, world: int, findings: Iterable[Finding], sources: dict[str, str] | None = None
     ) -> None:
-        """Replaces what was known of the world, and saves the report. `show` prints what is new."""
+        """Replaces what was known of the world, and saves the report."""
         before, self._by_world[world] = self.of(world), list(findings)
-        told = {_gist(finding) for finding in before}
-        self._unshown += [finding for finding in self.of(world) if _gist(finding) not in told]
+        self._shown &= {_gist(finding) for finding in self._findings()}
         if before or self.of(world):
             self.save(Outcome.RUNNING)
-        if sources and self.of(world):
+        if sources:
+            self._sources |= sources
             with contextlib.suppress(OSError):
-                self._folder.write_sources(sources)
-
-    def soften(self, world: int) -> None:
-        """For a fault that a restart got over."""
-        self._by_world[world] = [
-            replace(finding, severity=Severity.WARNING) for finding in self.of(world)
-        ]
+                self._folder.write_sources(self._sources)
 
     def show(self) -> bool:
-        unshown, self._unshown = self._unshown, []
+        """Prints the findings that are new, and tells whether there were any."""
+        fresh = [finding for finding in self._findings() if _gist(finding) not in self._shown]
+        self._shown.update(map(_gist, fresh))
         with contextlib.suppress(OSError):  # a closed terminal must not end the watch
-            for finding in unshown:
+            for finding in fresh:
                 self._terminal.show(finding)
-        return bool(unshown)
+        return bool(fresh)
 
     def say(self, message: str) -> None:
         with contextlib.suppress(OSError):
             self._terminal.say(message)
 
     def save(self, outcome: Outcome, job_status: int | None = None) -> Report:
-        findings = [
-            finding for world in sorted(self._by_world) for finding in self._by_world[world]
-        ]
-        findings.sort(key=lambda finding: finding.severity is not Severity.ERROR)
+        self._outcome = outcome
         report = Report(
-            ranks=self._count_ranks(),
+            ranks=self._roster.most_ranks_at_once(),
             outcome=outcome,
             job_status=job_status,
-            findings=tuple(findings),
+            findings=tuple(self._findings()),
         )
         try:
             self._folder.write_report(report)
         except OSError as error:
             if self._can_write:
-                self.say(f"cannot write {self._folder.report} ({error.strerror}); the job goes on")
+                self.say(f"cannot write {self._folder.report} ({error.strerror})")
             self._can_write = False
         return report
 
+    def _findings(self) -> list[Finding]:
+        """Errors first. A fault that comes back with every restart is told once."""
+        attempts = {world.index: world.attempt for world in self._roster.worlds}
+        last = max(attempts.values(), default=0)
+        recovered = self._outcome in (Outcome.RUNNING, Outcome.FINISHED)
+        found: dict[tuple[object, ...], Finding] = {}
+        for world in sorted(self._by_world):
+            for finding in self.of(world):
+                restarted = attempts.get(world, last) < last
+                if restarted and recovered:
+                    summary = f"before the launcher's restart, {finding.summary}"
+                    finding = replace(finding, severity=Severity.WARNING, summary=summary)
+                found[_gist(finding)[1:] if last else _gist(finding)] = finding
+        return sorted(found.values(), key=lambda finding: finding.severity is not Severity.ERROR)
+
 
 def _gist(finding: Finding) -> tuple[object, ...]:
-    return finding.kind, finding.culprits, finding.cause, finding.proven
+    return finding.world, finding.kind, finding.culprits, finding.cause, finding.proven

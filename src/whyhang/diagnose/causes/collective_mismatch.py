@@ -4,13 +4,21 @@ The backend pairs calls by their order and does not compare them. gloo hangs or 
 NCCL hangs, or completes with garbage.
 """
 
+import ast
+
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.pairing import Slot, wire
 from whyhang.model import words
+from whyhang.model.code import user_frame
+from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.source.flow import Role
+from whyhang.source.knowledge import Origin
+from whyhang.source.origins import Aspect, Trail, trace
 
 KIND = Kind.COLLECTIVE_MISMATCH
+_SORT = "loop in a fixed order, with `sorted(...)`"
 _FIXES = {
     "operation": "make the same collective calls, in the same order, on every rank",
     "root": "pass the same `src` or `dst` on every rank: it names the one rank that sends or receives, not the caller",
@@ -27,36 +35,86 @@ def find(job: Case) -> Finding | None:
     if slot is None:
         return None
     if not slot.is_mismatch:
-        return _forgotten(slot)
+        return _forgotten(slot) if slot.follows_mismatch else _swapped(job, slot)
     calls = slot.calls
     groups = sorted(describe.by_behaviour(calls, lambda rank: wire(calls[rank])), key=len)
-    has_majority = len(groups) > 1 and len(groups[-1]) > len(groups[-2])
-    culprits = sorted(set(calls) - set(groups[-1]) if has_majority else calls)
-    odd, usual = slot.events[groups[0][0]], slot.events[groups[-1][0]]
-    aspect = _aspect(slot)
+    odd, usual, aspect = slot.events[groups[0][0]], slot.events[groups[-1][0]], _aspect(slot)
     summary = f"{words.ranks(groups[0])} called {describe.call(odd)} where {words.ranks(groups[-1])} called {describe.call(usual)}"
     if aspect == "splits":
         summary = (
             f"the split sizes that {words.ranks(calls)} passed to all_to_all do not fit each other"
         )
+    subject, trail = _origin(job, odd, aspect)
+    fix = _SORT if trail and trail.origin is Origin.SET_ORDER else _FIXES[aspect]
+    return _finding(
+        job, slot, groups, summary, fix, f"the {aspect} differs", describe.why(job, subject, trail)
+    )
+
+
+def _swapped(job: Case, slot: Slot) -> Finding:
+    groups = sorted(
+        describe.by_behaviour(slot.events, lambda n: user_frame(slot.events[n].stack)), key=len
+    )
+    summary = (
+        f"{words.ranks(groups[0])} made the same {slot.calls[groups[0][0]].op} calls as {words.ranks(groups[-1])} "
+        "in another order, so different quantities were added up"
+    )
+    return _finding(job, slot, groups, summary, _FIXES["operation"], "", "")
+
+
+def _finding(
+    job: Case, slot: Slot, groups: list[list[int]], summary: str, fix: str, label: str, why: str
+) -> Finding:
+    odd, usual = slot.events[groups[0][0]], slot.events[groups[-1][0]]
     span, other_span = describe.span_of(job, odd.stack), describe.span_of(job, usual.stack)
     excerpts = describe.excerpt(
-        job, span, f"the {aspect} differs" if span == other_span else words.ranks(groups[0])
+        job, span, label if span == other_span else f"called by {words.ranks(groups[0])}"
     )
     if span != other_span:
-        excerpts += describe.excerpt(job, other_span, words.ranks(groups[-1]))
+        excerpts += describe.excerpt(
+            job, other_span, f"paired with this, on {words.ranks(groups[-1])}"
+        )
+    culprits = describe.odd_ones_out(groups)
     return Finding(
         kind=KIND,
-        culprits=tuple(culprits),
+        culprits=culprits,
         cause=span,
         summary=summary,
-        fix=_FIXES[aspect],
+        fix=fix,
         evidence=Evidence(
-            excerpts,
-            describe.table(job, culprits),
-            notes=(f"reached through {describe.callers(job, odd.stack)}",),
+            excerpts, describe.table(job, culprits), why, describe.callers_note(job, odd.stack)
         ),
     )
+
+
+def _origin(job: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
+    """Why the call can differ: the order of a loop around it, or the argument that does."""
+    path = job.locate(event.stack)
+    for point in reversed(path):
+        for branch, _ in point.function.flow.guards(point.node):
+            trail = (
+                trace(job.project, branch.test, point.function)
+                if branch.test and branch.role is Role.LOOP
+                else None
+            )
+            if trail and trail.origin is Origin.SET_ORDER:
+                return "the order of the calls", trail
+    call = path[-1].node.syntax if path else None
+    if (
+        not isinstance(call, ast.Call)
+        or aspect not in ("size", "root")
+        or describe.purpose(event.stack)
+    ):
+        return "", None
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    callers = tuple(
+        (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
+    )
+    asked = (given[:2], Aspect.SIZE) if aspect == "size" else (given[1:], Aspect.VALUE)
+    trails = (
+        trace(job.project, argument, path[-1].function, asked[1], callers) for argument in asked[0]
+    )
+    return f"the {aspect}", next(filter(None, trails), None)
 
 
 def _aspect(slot: Slot) -> str:

@@ -6,14 +6,14 @@ hidden one: `backward`, DDP's constructor, or a forward pass that broadcasts buf
 """
 
 import ast
+import itertools
 
-from whyhang.diagnose import agreement, describe, sides
+from whyhang.diagnose import agreement, describe, frameworks, sides
 from whyhang.diagnose.agreement import Dialect, Remedy
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.forks import Deed, Fork
 from whyhang.diagnose.parting import Parting
 from whyhang.model import words
-from whyhang.model.events import Act, Event
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.source import edits
 from whyhang.source.flow import TAKEN
@@ -55,7 +55,9 @@ def _at_the_branch(job: Case, parting: Parting) -> Finding:
     )
     return Finding(
         kind=KIND,
-        culprits=parting.culprits if fork.deed is not Deed.OTHER_CALL else _fewer(parting),
+        culprits=parting.culprits
+        if fork.deed is not Deed.OTHER_CALL
+        else describe.odd_ones_out([list(parting.culprits), list(parting.others)]),
         cause=span,
         summary=_summary(job, parting),
         fix=remedy.text,
@@ -75,23 +77,10 @@ def _summary(job: Case, parting: Parting) -> str:
     if fork.deed is Deed.LEFT_LOOP:
         return f"{culprits} left {_loop_name(fork)} while {others} kept going"
     if fork.deed is Deed.EXTRA_CALL:
-        return f"only {culprits} got to {_call_name(job, fork.culprit.hop[1].event, parting.culprits)}, which needs {others} too"
+        return f"only {culprits} got to {describe.next_call(job, fork.culprit)}, which needs {others} too"
     if fork.deed is Deed.SKIPPED:
-        return f"{culprits} skipped {_call_name(job, fork.other.hop[1].event, parting.others)}, which {others} ran"
+        return f"{culprits} skipped {describe.next_call(job, fork.other)}, which {others} ran"
     return f"{culprits} and {others} took different branches, whose collectives do not pair"
-
-
-def _call_name(job: Case, event: Event | None, ranks: tuple[int, ...]) -> str:
-    """The next collective on that side, in the user's words."""
-    events = job.ranks[ranks[0]].events
-    onward = next((events[at:] for at, each in enumerate(events) if each is event), ())
-    made = next((each for each in onward if each.act in (Act.CALL, Act.BACKWARD)), None)
-    if made is None:
-        return "a collective"
-    code = describe.code(job, made.stack)
-    if made.call is None or made.call.op in code:
-        return f"`{code}`" if code else "backward"
-    return f"the {made.call.op} inside `{code}`" if code else f"a {made.call.op}"
 
 
 def _loop_name(fork: Fork) -> str:
@@ -111,15 +100,9 @@ def _loop_name(fork: Fork) -> str:
     return f"the loop at line {loop.lineno}"
 
 
-def _fewer(parting: Parting) -> tuple[int, ...]:
-    if len(parting.culprits) == len(parting.others):
-        return tuple(sorted(parting.culprits + parting.others))
-    return min(parting.culprits, parting.others, key=len)
-
-
 def _move_out(job: Case, parting: Parting) -> Remedy:
     fork = parting.fork
-    call = _call_name(job, fork.culprit.hop[1].event, parting.culprits)
+    call = describe.next_call(job, fork.culprit)
     wait = job.waits.get(parting.culprits[0])
     if wait and describe.purpose(wait.event.stack) in ("buffers", "DDP's forward"):
         return Remedy(
@@ -130,9 +113,11 @@ def _move_out(job: Case, parting: Parting) -> Remedy:
         return Remedy(
             "call `new_group` on every rank, outside this test, and name its members with `ranks=[...]`"
         )
+    framework = frameworks.in_use(job)
     return Remedy(
         f"every rank has to get to {call}. Move that out from under this test, and leave under it only "
         "what one rank does alone, such as printing or writing a file"
+        + (f". {framework.on_every_rank}" if framework else "")
     )
 
 
@@ -140,8 +125,8 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
     """The loop that ended early runs over a list or a dict to which an `if` adds."""
     fork = parting.fork
     hops = fork.trail.hops if fork.trail else ()
-    pairs = [(made, guard) for made, guard in zip(hops, hops[1:], strict=False) if guard.branch]
-    if not pairs or fork.culprit.hop[0].act is Act.BATCH:
+    pairs = [(made, guard) for made, guard in itertools.pairwise(hops) if guard.branch]
+    if not pairs or fork.batches is not None:
         return None
     made, guard = pairs[0]
     if guard.branch is None or not isinstance(guard.branch.syntax, ast.If):
@@ -149,7 +134,7 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
     loop, name = fork.point, made.function.module.quote(made.syntax)
     assert loop.node.test is not None
     span = guard.function.module.span(guard.syntax)
-    call = _call_name(job, fork.other.hop[1].event, parting.others)
+    call = describe.next_call(job, fork.other)
     values = sides.value_rows(job, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others})
     remedy = _fill_always(job, made, guard.branch.syntax)
     return Finding(
@@ -181,7 +166,7 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
 def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
     module = made.function.module
     text = f"give `{module.quote(made.syntax)}` the same items on every rank, with a zero where a rank has nothing"
-    key = made.definition and made.definition.key
+    key = made.definition.key if made.definition else None
     statement = module.statement(made.syntax)
     if (
         key is None

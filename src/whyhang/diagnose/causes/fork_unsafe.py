@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.model import words
-from whyhang.model.code import passes_through
+from whyhang.model.code import Stack, passes_through, user_frame
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
-from whyhang.model.process import Process
-from whyhang.source import edits
+from whyhang.model.process import Process, Thread
+from whyhang.source import definitions, edits
+from whyhang.source.flow import spelling
 
 KIND = Kind.FORK_UNSAFE
+_OPENMP = "OpenMP threads"
 
 
 def find(job: Case) -> Finding | None:
@@ -26,7 +28,7 @@ def find(job: Case) -> Finding | None:
         number: process
         for number in job.holdups
         for process in _suspects(job, number)
-        if _awaited(process)
+        if _awaited(job, process)
     }
     if not stranded:
         return None
@@ -47,38 +49,57 @@ def find(job: Case) -> Finding | None:
         kind=KIND,
         culprits=tuple(stranded),
         cause=span,
-        summary=f"{subject} for {_awaited(child)} that did not survive the fork",
+        summary=f"{subject} for {_awaited(job, child)} that did not survive the fork",
         fix=_fix(child),
         edits=tuple(_spawn_instead(job, child)),
         evidence=Evidence(
             excerpts=describe.excerpt(job, span, "forks here")
             + describe.excerpt(job, stuck_at, "the child never gets past this"),
-            why=_why(child),
+            why=_why(job, child),
         ),
     )
 
 
 def _suspects(job: Case, number: int) -> list[Process]:
-    """The rank, and its children if it waits for one. An idle loader worker waits on a pipe."""
-    return [job.ranks[number].process, *job.children(number)]
+    """An idle loader worker waits on a pipe, so it is not mistaken for one that is stranded."""
+    return [job.ranks[number].process, *job.descendants(number)]
 
 
-def _awaited(process: Process) -> str:
+def _awaited(job: Case, process: Process) -> str:
     thread = process.main_thread
     if not process.alive or process.fork is None or thread is None or not thread.waits_for_sibling:
         return ""
     if thread.native_library.startswith("libgomp"):
-        return "OpenMP threads"
-    alone = not any(other is not thread and not _is_feeder(other.name) for other in process.threads)
-    return "a thread" if alone and process.fork.lost_threads else ""
+        return _OPENMP
+    has_own = any(_may_serve(other.stack) for other in process.threads if other is not thread)
+    has_lost = any(map(_may_serve, process.fork.lost_threads))
+    return "a thread" if has_lost and not has_own and not _made_after_fork(job, thread) else ""
 
 
-def _is_feeder(name: str) -> bool:
-    return name == "QueueFeederThread"
+def _may_serve(stack: Stack) -> bool:
+    """Unlike the housekeeping threads of torch, multiprocessing and progress bars."""
+    pools = ("concurrent/futures/", "multiprocessing/pool.py", "logging/")
+    return user_frame(stack) is not None or any(passes_through(stack, pool) for pool in pools)
 
 
-def _why(child: Process) -> str:
-    if _awaited(child) == "OpenMP threads":
+def _made_after_fork(job: Case, thread: Thread) -> bool:
+    """Whether the thread waits on an object that the waiting function has made itself."""
+    path = job.locate(thread.stack)
+    call = path[-1].node.syntax if path else None
+    if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+        return False
+    made, _ = definitions.reaching(spelling(call.func.value), path[-1].node, path[-1].function)
+    names = (
+        spelling(value.func)
+        for each in made
+        for value in each.values
+        if isinstance(value, ast.Call)
+    )
+    return any(name.rpartition(".")[2][:1].isupper() for name in names)
+
+
+def _why(job: Case, child: Process) -> str:
+    if _awaited(job, child) == _OPENMP:
         return (
             "the parent ran a large tensor operation before it forked, which started OpenMP's thread pool. "
             "A fork copies the pool's records but not its threads, and the child is parked in libgomp"

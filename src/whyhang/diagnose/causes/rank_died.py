@@ -9,7 +9,7 @@ from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
-from whyhang.model.events import Act, State
+from whyhang.model.events import State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank
@@ -20,7 +20,7 @@ KIND = Kind.RANK_DIED
 def find(job: Case) -> Finding | None:
     if not job.in_trouble:
         return None
-    dead = _needed_and_gone(job) or _dead_before_init(job)
+    dead = _needed_and_gone(job)
     if not dead:
         return None
     # A launcher ends the others when one dies, so those with an error of their own come first.
@@ -36,11 +36,7 @@ def find(job: Case) -> Finding | None:
     last = first.events[-1] if first.events else None
     span = describe.span_of(job, error.stack if error else last.stack if last else ())
     label = f"raised {error.type}" if error else "the last thing that it is known to have done"
-    waiting = (
-        describe.while_others_wait(job, culprits)
-        if first.events
-        else " before init_process_group, where the others wait for it"
-    )
+    waiting = describe.while_others_wait(job, culprits)
     return Finding(
         kind=KIND,
         blame=Blame.CODE
@@ -67,23 +63,6 @@ def _needed_and_gone(job: Case) -> dict[int, Rank]:
     return {number: job.ranks[number] for number in sorted(roots)}
 
 
-def _dead_before_init(job: Case) -> dict[int, Rank]:
-    """Such a process never became a rank, so only its environment tells which it was to be."""
-    if not any(job.open_event(number, Act.INIT) for number in job.ranks):
-        return {}
-    port = {rank.process.settings.get("MASTER_PORT") for rank in job.ranks.values()}
-    meant = {
-        int(other.settings["RANK"]): other
-        for other in job.snapshot.others
-        if other.settings.get("RANK", "").isdecimal() and other.settings.get("MASTER_PORT") in port
-    }
-    return {
-        n: Rank(n, process)
-        for n, process in meant.items()
-        if n not in job.ranks and not process.alive
-    }
-
-
 def _fate(process: Process) -> str:
     if process.fatal:
         return f"died of {process.fatal.type}"
@@ -91,7 +70,7 @@ def _fate(process: Process) -> str:
         return "left the group"
     if process.exit_status is not None and process.exit_status < 0:
         number = -process.exit_status
-        return f"was killed by {signal.Signals(number).name if number in iter(signal.Signals) else number}"
+        return f"was killed by {signal.Signals(number).name if number in set(signal.Signals) else number}"
     if process.exited_at is not None or process.exit_status is not None:
         return f"exited with status {process.exit_status}" if process.exit_status else "exited"
     return "was killed"

@@ -47,9 +47,14 @@ def _before_any_rank(job: Case) -> Finding | None:
     parents = {process.parent for process in job.snapshot.others if process.alive}
     for process in job.snapshot.others:
         thread = process.main_thread
-        if process.alive and process.pid not in parents and thread and user_frame(thread.stack):
-            if thread.activity is not Activity.CHILD:
-                return _finding(job, f"process {process.pid} is", [], process, thread)
+        is_leaf = process.alive and process.pid not in parents
+        if (
+            is_leaf
+            and thread
+            and user_frame(thread.stack)
+            and thread.activity is not Activity.CHILD
+        ):
+            return _finding(job, f"process {process.pid} is", [], process, thread)
     return None
 
 
@@ -77,7 +82,7 @@ def _finding(
             table=describe.table(job, culprits),
             why=lead.why,
             notes=(
-                f"reached through {describe.callers(job, thread.stack)}",
+                *describe.callers_note(job, thread.stack),
                 *_other_threads(job, process, thread),
             ),
         ),

@@ -4,13 +4,15 @@ Each turn of the loop makes a collective, usually in `backward`. The rank with f
 to whatever follows the loop, and the others wait for it in a turn that it never takes.
 """
 
-from whyhang.diagnose import describe, sides
+from msgspec.structs import replace
+
+from whyhang.diagnose import describe, frameworks, sides
 from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.forks import Deed
-from whyhang.diagnose.parting import Parting
 from whyhang.model import words
-from whyhang.model.events import State
+from whyhang.model.code import Span, Stack
+from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Evidence, Finding, Kind, Row
 from whyhang.source.flow import NOT_TAKEN, TAKEN
 
@@ -19,43 +21,99 @@ KIND = Kind.UNEVEN_INPUTS
 
 def find(job: Case) -> Finding | None:
     parting = job.parting
-    if parting is None or parting.fork.deed is not Deed.RAN_OUT:
+    if parting is None or parting.fork.deed is Deed.CAUGHT:
+        return _by_batch_counts(job)
+    if parting.fork.deed is not Deed.RAN_OUT:
         return None
-    fork, point = parting.fork, parting.fork.point
+    point = parting.fork.point
     assert point.node.test is not None
     span = point.function.module.span(point.node.test)
-    last = fork.culprit.hop[0].event
     rows = sides.value_rows(job, point, None, {NOT_TAKEN: parting.culprits, TAKEN: parting.others})
-    lack = "items"
-    if last is not None and last.state is State.EXHAUSTED:
-        lack = f"data after {words.amount(last.batch - 1, 'batch', 'batches')}"
-        rows = [Row("batches", (f"{last.batch - 1}", f"{last.batch} or more"))]
-    label = f"ended on {words.ranks(parting.culprits)}, but not on {words.ranks(parting.others)}"
-    return Finding(
-        kind=KIND,
-        culprits=parting.culprits,
-        cause=span,
-        summary=f"{words.ranks(parting.culprits)} ran out of {lack} while {words.ranks(parting.others)} had more",
-        fix=_fix(job, parting),
-        evidence=Evidence(
-            excerpts=describe.excerpt(job, span, label, below=1),
-            table=sides.table(job, parting, rows),
-            why=describe.why(job, "the loop's length", fork.trail),
-            notes=sides.slip_note(job, parting),
-        ),
+    batches = parting.fork.batches
+    return _finding(job, parting.culprits, parting.others, span, batches, Evidence(
+        table=sides.table(job, parting, rows if batches is None else [_batch_row(batches)]),
+        why=describe.why(job, "the loop's length", parting.fork.trail),
+        notes=sides.slip_note(job, parting),
+    ))  # fmt: skip
+
+
+def _by_batch_counts(job: Case) -> Finding | None:
+    """The loop is a framework's, or is written with `next`: the loaders' own counts tell."""
+    training = [
+        n
+        for n, wait in job.waits.items()
+        if wait.needs and describe.purpose(wait.event.stack) in describe.TRAINING
+    ]
+    if job.mismatch:
+        training = [
+            n
+            for n, e in job.mismatch.events.items()
+            if describe.purpose(e.stack) in describe.TRAINING
+        ]
+    got = {n: batch for n in training if (batch := _last_batch(job, n, None))}
+    if not got or not job.in_trouble:
+        return None
+    reference = next(iter(got.values()))
+    ended = {
+        n: last
+        for n in job.ranks
+        if n not in got and (last := _last_batch(job, n, reference.stack))
+    }
+    furthest = reference.batch - (reference.state is State.EXHAUSTED)
+    ended = {
+        n: last
+        for n, last in ended.items()
+        if last.state is State.EXHAUSTED and last.batch <= furthest
+    }
+    if not ended:
+        return None
+    span = describe.span_of(job, reference.stack, "__next__")
+    batches = min(last.batch for last in ended.values()) - 1
+    return _finding(
+        job, tuple(ended), tuple(got), span, batches, Evidence(table=describe.table(job, ended))
     )
 
 
-def _fix(job: Case, parting: Parting) -> str:
-    stayer = job.ranks[parting.others[0]]
-    wait = job.waits.get(stayer.number)
+def _last_batch(job: Case, number: int, stack: Stack | None) -> Event | None:
+    batches = (event for event in reversed(job.ranks[number].events) if event.act is Act.BATCH)
+    return next((event for event in batches if stack in (None, event.stack)), None)
+
+
+def _batch_row(batches: int) -> Row:
+    return Row("batches", (f"{batches}", f"{batches + 1} or more"))
+
+
+def _finding(
+    job: Case,
+    culprits: tuple[int, ...],
+    others: tuple[int, ...],
+    span: Span | None,
+    batches: int | None,
+    evidence: Evidence,
+) -> Finding:
+    lack = "items" if batches is None else f"data after {words.amount(batches, 'batch', 'batches')}"
+    label = f"ended on {words.ranks(culprits)}, but not on {words.ranks(others)}"
+    return Finding(
+        kind=KIND,
+        culprits=culprits,
+        cause=span,
+        summary=f"{words.ranks(culprits)} ran out of {lack} while {words.ranks(others)} had more",
+        fix=_fix(job, others[0], span),
+        evidence=replace(evidence, excerpts=describe.excerpt(job, span, label, below=1)),
+    )
+
+
+def _fix(job: Case, stayer: int, span: Span | None) -> str:
+    if framework := frameworks.in_use(job):
+        return f"give every rank the same number of batches: {framework.even_batches}"
+    wait = job.waits.get(stayer)
     if wait and describe.purpose(wait.event.stack) in ("gradients", "buffers", "DDP's forward"):
         return (
             "give every rank the same number of batches, as DistributedSampler does, or let DDP stand "
             "in for a rank that has run out, if the loop makes no collective of its own:\n"
             "    with model.join():\n        for batch in loader: ..."
         )
-    dialect = Dialect.of(job, parting.fork.point.function.module)
+    dialect = Dialect.of(job, job.project.modules.get(span.file if span else ""))
     lines = [
         *dialect.vote("turns", "len(items)", "MIN"),
         "for item in itertools.islice(items, turns.item()): ...",

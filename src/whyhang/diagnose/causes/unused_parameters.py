@@ -5,10 +5,10 @@ when a batch skips a head, that rank's backward returns without reducing, and th
 """
 
 import ast
-import os
+import itertools
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe
+from whyhang.diagnose import describe, frameworks
 from whyhang.diagnose.case import Case
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
@@ -51,7 +51,7 @@ def find(job: Case) -> Finding | None:
         culprits=tuple(lacking),
         cause=span,
         summary=f"{words.ranks(lacking)} made no gradient for {names}{tail}",
-        fix=_fix(unused),
+        fix=_fix(job, unused),
         edits=tuple(_search_for_unused(job, unused)),
         evidence=Evidence(
             excerpts=describe.excerpt(job, span, label, below=1 if skipped else 0),
@@ -81,8 +81,7 @@ def _has_stopped_them(job: Case, lacking: dict[int, Unused]) -> bool:
             refused
             or number in job.waits
             or job.mismatch
-            or process.exited_at is not None
-            and not process.fatal
+            or (process.exited_at is not None and not process.fatal)
         ):
             return True
     return False
@@ -92,7 +91,11 @@ def _modules(unused: Unused) -> list[str]:
     """The parameters' owners: `head` for `head.0.weight` and `head.2.bias`."""
     paths = [parameter.name.split(".") for parameter in unused.parameters]
     groups = {path[0]: [other for other in paths if other[0] == path[0]] for path in paths}
-    return [".".join(os.path.commonprefix(group)) for group in groups.values()]  # type: ignore[arg-type]
+    shared = (
+        itertools.takewhile(lambda names: len(set(names)) == 1, zip(*group, strict=False))
+        for group in groups.values()
+    )
+    return [".".join(names[0] for names in prefix) for prefix in shared]
 
 
 def _skipping_branches(job: Case, unused: Unused) -> Iterator[tuple[Function, Node, Trail | None]]:
@@ -102,9 +105,9 @@ def _skipping_branches(job: Case, unused: Unused) -> Iterator[tuple[Function, No
     )
     for owner in owners:
         module = job.project.modules.get(owner.file)
-        forward = module and module.function_at(owner.line, "forward")
-        if module is None or forward is None:
+        if module is None:
             continue
+        forward = module.function_at(owner.line, "forward")
         methods = [f for f in module.functions if f.owner is forward.owner and f.name != "__init__"]
         uses = [
             (f, part)
@@ -151,13 +154,15 @@ def _guards_of_output(
                     )
 
 
-def _fix(unused: Unused) -> str:
+def _fix(job: Case, unused: Unused) -> str:
     if unused.searched:
         return (
             "DDP already looks for parameters that the model's output does not use, so the loss must "
             "leave out part of that output. Keep every part in the loss, if only as `loss + 0 * part.sum()`"
         )
-    return "have DDP look for unused parameters in each step, with `find_unused_parameters=True`"
+    framework = frameworks.in_use(job)
+    setting = framework.find_unused if framework else "`find_unused_parameters=True`"
+    return f"have DDP look for unused parameters in each step, with {setting}"
 
 
 def _search_for_unused(job: Case, unused: Unused) -> Iterator[Edit]:

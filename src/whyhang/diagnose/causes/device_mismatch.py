@@ -1,0 +1,88 @@
+"""Two ranks use one GPU, or a rank's calls use more than one.
+
+Without `torch.cuda.set_device`, every rank's barrier and object collectives run on GPU 0. NCCL then
+refuses the duplicate, or builds a second communicator that the other ranks never join.
+"""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.events import Event
+from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.model.process import Process
+
+KIND = Kind.DEVICE_MISMATCH
+_FIX = (
+    "give each rank its own GPU before any collective, and make its tensors there:\n"
+    '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
+)
+
+
+def find(job: Case) -> Finding | None:
+    latest = {number: events[-1] for number in job.ranks if (events := _on_gpu(job, number))}
+    if not job.in_trouble or not latest:
+        return None
+    strays = {
+        n: event
+        for n, event in latest.items()
+        if n in job.waits and _device(event) != _device(_on_gpu(job, n)[0])
+    }
+    if strays:
+        number, event = next(iter(strays.items()))
+        return _finding(
+            job,
+            strays,
+            f"rank {number} made a call on {_device(event)}, though its earlier ones were on {_device(_on_gpu(job, number)[0])}",
+        )
+    for sharing in describe.by_behaviour(
+        latest, lambda n: _gpu(job.ranks[n].process, _device(latest[n]))
+    ):
+        if len(sharing) > 1 and not _may_share(job.ranks[sharing[0]].process):
+            summary = f"{words.ranks(sharing)} all use {_device(latest[sharing[0]])} of one machine"
+            return _finding(job, {number: latest[number] for number in sharing}, summary)
+    return None
+
+
+def _on_gpu(job: Case, number: int) -> list[Event]:
+    calls = (
+        event
+        for event in job.ranks[number].events
+        if event.call and event.call.lane.backend == "nccl"
+    )
+    return [event for event in calls if _device(event).partition(":")[2].isdecimal()]
+
+
+def _device(event: Event) -> str:
+    return event.call.device if event.call else ""
+
+
+def _gpu(process: Process, device: str) -> tuple[str, str]:
+    index = int(device.partition(":")[2])
+    visible = process.settings.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return process.host, visible[index].strip() if visible != [""] and index < len(
+        visible
+    ) else str(index)
+
+
+def _may_share(process: Process) -> bool:
+    """Slurm's cgroups can make a different GPU number 0 for each task, so nothing can be told there."""
+    settings = process.settings
+    return any(
+        name in settings
+        for name in ("NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE", "SLURM_TRES_BIND")
+    )
+
+
+def _finding(job: Case, calls: dict[int, Event], summary: str) -> Finding:
+    event = next(iter(calls.values()))
+    span = describe.span_of(job, event.stack)
+    return Finding(
+        kind=KIND,
+        culprits=tuple(calls),
+        cause=span,
+        summary=summary,
+        fix=_FIX,
+        evidence=Evidence(
+            describe.excerpt(job, span, f"runs on {_device(event)}"), describe.table(job, calls)
+        ),
+    )

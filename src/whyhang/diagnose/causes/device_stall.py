@@ -1,0 +1,70 @@
+"""One rank's GPU never got to the collective: a kernel does not return, or the hardware has failed.
+
+The host may have issued the call long ago, since it runs ahead of the GPU. Or it waits for the GPU in
+`.item()` or `synchronize()`, with every collective before that complete.
+"""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.code import Stack, passes_through
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Activity
+
+KIND = Kind.DEVICE_STALL
+_READS_DEVICE = ("item()", "cpu()", "tolist()", "synchronize()", "synchronize(...)")
+
+
+def find(job: Case) -> Finding | None:
+    if not job.is_stalled:
+        return None
+    stalled = _never_started(job) or {
+        n: stack for n in job.holdups if (stack := _waits_for_own_device(job, n))
+    }
+    if not stalled:
+        return None
+    span = describe.span_of(job, next(iter(stalled.values())))
+    return Finding(
+        kind=KIND,
+        blame=Blame.UNKNOWN,
+        culprits=tuple(stalled),
+        cause=span,
+        summary=f"the GPU of {words.ranks(stalled)} does not get through its work{describe.while_others_wait(job, stalled)}",
+        fix="a kernel before this line does not return: suspect custom operators first. Run with "
+        "CUDA_LAUNCH_BLOCKING=1, so that the job stops at the line that launched it, and look for Xid errors in `dmesg`",
+        evidence=Evidence(
+            describe.excerpt(job, span, "the GPU has not got this far"),
+            describe.table(job, stalled),
+        ),
+    )
+
+
+def _never_started(job: Case) -> dict[int, Stack]:
+    """All ranks wait in one call, which the others' GPUs have started."""
+    if len(job.waits) < len(job.ranks) or any(wait.needs for wait in job.waits.values()):
+        return {}
+    queues = {
+        number: job.ranks[number].queues.get(wait.call.lane) for number, wait in job.waits.items()
+    }
+    started = {
+        number for number, queue in queues.items() if queue and queue.started > queue.completed
+    }
+    return {
+        n: job.waits[n].event.stack
+        for n, queue in queues.items()
+        if queue and started and n not in started
+    }
+
+
+def _waits_for_own_device(job: Case, number: int) -> Stack:
+    thread = job.working_thread(number)
+    uses_device = any(not lane.blocks_host for lane in job.ranks[number].counts)
+    if not (thread and thread.still and uses_device and job.waiting_for([number])):
+        return ()
+    in_driver = thread.native_library.startswith("libcuda") or passes_through(
+        thread.stack[-1:], "torch/cuda/", "synchronize"
+    )
+    reads = thread.activity is Activity.RUNNING and describe.code(job, thread.stack).endswith(
+        _READS_DEVICE
+    )
+    return thread.stack if in_driver or reads else ()

@@ -1,0 +1,132 @@
+"""The work is done, and a process will not end.
+
+Python waits at exit for every thread that is not a daemon, and multiprocessing for every such child.
+One that nobody has told to stop keeps the process, and so the job, alive for ever.
+"""
+
+from whyhang.diagnose import describe, holdup
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.waits import has_left
+from whyhang.model import words
+from whyhang.model.code import passes_through, user_frame
+from whyhang.model.events import Act
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Process, Thread
+
+KIND = Kind.EXIT_HANG
+
+
+def find(job: Case) -> Finding | None:
+    if not job.is_stalled:
+        return None
+    lingering = {
+        number: job.ranks[number].process
+        for number in job.holdups
+        if _is_exiting(job.ranks[number].process)
+    }
+    if lingering:
+        return _finding(
+            job,
+            words.ranks_do(lingering, "has", "have"),
+            tuple(lingering),
+            next(iter(lingering.values())),
+        )
+    for process in job.snapshot.others if not job.ranks else ():
+        if _is_exiting(process):
+            return _finding(job, f"process {process.pid} has", (), process)
+    return _in_teardown(job)
+
+
+def _is_exiting(process: Process) -> bool:
+    thread = process.main_thread
+    return (
+        process.alive
+        and thread is not None
+        and any(
+            passes_through(thread.stack, *place)
+            for place in (
+                ("threading.py", "_shutdown"),
+                ("multiprocessing/util.py", "_exit_function"),
+            )
+        )
+    )
+
+
+def _holder(job: Case, process: Process) -> tuple[str, Process, Thread] | None:
+    threads = [thread for thread in process.threads if not thread.is_main and not thread.daemon]
+    for thread in sorted(threads, key=lambda thread: user_frame(thread.stack) is None):
+        return f"its thread `{thread.name}`", process, thread
+    for child in job.snapshot.others:
+        if (
+            child.parent == process.pid
+            and child.alive
+            and child.main_thread
+            and user_frame(child.main_thread.stack)
+        ):
+            return f"its child process {child.pid}", child, child.main_thread
+    feeders = [
+        thread
+        for thread in process.threads
+        if passes_through(thread.stack, "multiprocessing/queues.py", "_feed")
+    ]
+    return ("a multiprocessing queue that nobody reads", process, feeders[0]) if feeders else None
+
+
+def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Process) -> Finding:
+    holder = _holder(job, process)
+    if holder is None:
+        return Finding(
+            kind=KIND,
+            culprits=culprits,
+            summary=f"{subject} finished, but cannot exit",
+            fix="stop every thread and child process before the script ends, or start them with `daemon=True`",
+        )
+    name, owner, thread = holder
+    span = describe.span_of(job, thread.stack)
+    fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"
+    if "queue" in name and thread.daemon:
+        fix = "read everything that was put into the queue before joining this process, or call `queue.cancel_join_thread()`"
+    error = process.fatal
+    return Finding(
+        kind=KIND,
+        culprits=culprits,
+        cause=span,
+        summary=f"{subject} {f'failed with {error.type}' if error else 'finished'}, but {name} keeps it from exiting",
+        fix=fix,
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, span, f"still {holdup.doing(owner, thread)}")
+            + (
+                describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}")
+                if error
+                else ()
+            ),
+            why="at exit, Python waits for every thread and child process that is not a daemon",
+        ),
+    )
+
+
+def _in_teardown(job: Case) -> Finding | None:
+    """Every rank has left the group, and one is blocked in torch's own clean-up."""
+    if not job.ranks or not all(
+        has_left(rank) or not rank.process.alive for rank in job.ranks.values()
+    ):
+        return None
+    stuck = [
+        number for number, rank in job.ranks.items()
+        if rank.process.alive and (rank.process.keeps_gil or job.open_event(number, Act.DESTROY))
+    ]  # fmt: skip
+    if not stuck:
+        return None
+    thread = job.working_thread(stuck[0])
+    span = describe.span_of(
+        job, thread.stack if thread and thread.stack else job.ranks[stuck[0]].events[-1].stack
+    )
+    return Finding(
+        kind=KIND,
+        blame=Blame.CODE,
+        culprits=tuple(stuck),
+        cause=span,
+        summary=f"{words.ranks_do(stuck, 'has', 'have')} finished, but tearing down the process group does not return",
+        fix="wait for every asynchronous call, then `del` the DDP model and call `dist.barrier()` before `destroy_process_group()`",
+        evidence=Evidence(describe.excerpt(job, span, "does not return")),
+    )

@@ -1,0 +1,123 @@
+"""The group never formed, or the launcher never started a rank.
+
+`init_process_group` waits until `world_size` processes have come to one address, each with its own
+rank. torchrun likewise waits for `--nnodes` launchers before it starts any rank.
+"""
+
+from collections import Counter
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.code import passes_through
+from whyhang.model.events import Act, State
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.snapshot import Rank
+
+KIND = Kind.RENDEZVOUS
+
+
+def find(job: Case) -> Finding | None:
+    if not job.in_trouble:
+        return None
+    waiting = [rank for rank in job.world.ranks if _is_in_init(rank)]
+    if not waiting:
+        return _launcher_waits(job)
+    summary, culprits, fix = _fault(job, waiting)
+    span = describe.span_of(job, waiting[0].events[-1].stack)
+    return Finding(
+        kind=KIND,
+        blame=Blame.LAUNCH,
+        culprits=culprits,
+        cause=span,
+        summary=summary,
+        fix=fix,
+        evidence=Evidence(describe.excerpt(job, span, f"meets the others at {job.world.address}")),
+    )
+
+
+def _is_in_init(rank: Rank) -> bool:
+    last = rank.events[-1] if rank.events else None
+    return (
+        last is not None and last.act is Act.INIT and last.state in (State.ENTERED, State.TIMED_OUT)
+    )
+
+
+def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
+    ranks, size = job.world.ranks, job.world.size
+    twice = tuple(
+        number for number, count in Counter(rank.number for rank in ranks).items() if count > 1
+    )
+    if twice:
+        return (
+            f"several processes called init_process_group as {words.ranks(twice)}",
+            twice,
+            "give each process its own rank from 0 to world_size - 1: the global one, not the local one or a constant",
+        )
+    sizes = {rank.number: rank.size for rank in ranks}
+    if len(groups := sorted(describe.by_behaviour(sizes, sizes.get), key=len)) > 1:
+        asked = words.listed(f"{sizes[group[0]]} on {words.ranks(group)}" for group in groups)
+        return (
+            f"the ranks passed init_process_group different world sizes: {asked}",
+            describe.odd_ones_out(groups),
+            "pass the same world_size on every rank",
+        )
+    missing = tuple(sorted(set(range(size)) - set(sizes)))
+    subject = words.ranks_do(
+        [rank.number for rank in waiting], "waits" if job.is_stalled else "waited"
+    )
+    if not missing:
+        return (
+            f"all {size} ranks are in init_process_group, and cannot connect to each other",
+            (),
+            "check that MASTER_ADDR is an address of rank 0's machine and that nothing blocks the port, "
+            "and name the network interface with GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+        )
+    elsewhere = [
+        w
+        for w in job.snapshot.worlds
+        if w.address != job.world.address
+        and any(r.number in missing and _is_in_init(r) for r in w.ranks)
+    ]
+    if elsewhere:
+        return (
+            f"{subject} in init_process_group at {job.world.address}, but {words.ranks(r.number for r in elsewhere[0].ranks)} at {elsewhere[0].address}",
+            tuple(sorted(set(missing) if 0 in sizes else sizes)),
+            "choose the port once, before the processes start, and give all of them the same MASTER_PORT or init_method",
+        )
+    return (
+        f"{subject} in init_process_group for {words.ranks(missing)}, which nobody has started",
+        missing,
+        f"world_size is {size}, but {words.amount(len(ranks), 'process', 'processes')} came. Set it to the "
+        "number that you start; for several machines, start the job on each of them, as `srun` does",
+    )
+
+
+def _launcher_waits(job: Case) -> Finding | None:
+    for process in job.snapshot.others if not job.ranks else ():
+        thread = process.main_thread
+        if (
+            process.alive
+            and thread
+            and passes_through(thread.stack, "torch/distributed/elastic/", "_rendezvous")
+        ):
+            flags = " ".join(
+                f"{name}={value}"
+                for name, value in process.settings.items()
+                if name.startswith("--")
+            )
+            nodes = process.settings.get("--nnodes", "1")
+            return Finding(
+                kind=KIND,
+                blame=Blame.LAUNCH,
+                summary="torchrun has started no rank: it waits for "
+                + (
+                    "its rendezvous endpoint"
+                    if nodes == "1"
+                    else f"the other nodes of --nnodes={nodes}"
+                ),
+                fix="start the same command on every node, with `srun` under Slurm, each with the same "
+                "master address and its own --node-rank; or, for one machine, use `torchrun --standalone`",
+                evidence=Evidence(notes=(f"it was started with {flags}",) if flags else ()),
+            )
+    return None

@@ -1,0 +1,118 @@
+"""`divergent-branch`, where the ranks part inside a framework's loop because of the user's code."""
+
+from whyhang.diagnose import describe, frameworks, sides, steering
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.parting import Parting
+from whyhang.diagnose.steering import Lever
+from whyhang.model import words
+from whyhang.model.code import user_frame
+from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.source.flow import TAKEN
+from whyhang.source.knowledge import Origin
+
+KIND = Kind.DIVERGENT_BRANCH
+_AGREE = "make that value the same on every rank, with an all_reduce or a broadcast, before the library tests it"
+
+
+def find(job: Case) -> Finding | None:
+    if not job.snapshot.libraries or not (
+        job.mismatch or job.deadlocked or (job.waits and job.in_trouble)
+    ):
+        return None
+    syncing = steering.ranks_syncing_logs(job)
+    if syncing and len(syncing) < len(job.ranks) and (lever := steering.uneven_log(job)):
+        return _logged_unevenly(job, lever, syncing)
+    parting = job.with_libraries.parting
+    if parting is not None and parting.fork.deed in (Deed.CAUGHT, Deed.OTHER_CALL):
+        parting = None
+    stopped = parting.culprits if parting else _no_longer_training(job)
+    if stopped and (lever := steering.flag_behind(job, parting)):
+        return _flag_set_unevenly(job, lever, stopped, parting)
+    return _inside_library(job, parting) if parting and parting.fork.seen else None
+
+
+def _no_longer_training(job: Case) -> tuple[int, ...]:
+    """The ranks that wait elsewhere while the others wait in a forward or a backward."""
+    events = (
+        job.mismatch.events if job.mismatch else {n: wait.event for n, wait in job.waits.items()}
+    )
+    training = {
+        n for n, event in events.items() if describe.purpose(event.stack) in describe.TRAINING
+    }
+    return tuple(sorted(set(job.ranks) - training)) if training and job.mismatch else ()
+
+
+def _logged_unevenly(job: Case, lever: Lever, syncing: list[int]) -> Finding:
+    module, rest = lever.function.module, sorted(set(job.ranks) - set(syncing))
+    culprits = syncing if lever.trail.origin is Origin.RANK else rest
+    span = module.span(lever.decider)
+    excerpts = describe.excerpt(job, span, "differs by rank")
+    if span.line != lever.action.lineno:
+        excerpts += describe.excerpt(job, module.span(lever.action), "one collective for each key")
+    return Finding(
+        kind=KIND,
+        culprits=tuple(culprits),
+        cause=span,
+        summary=f"{words.ranks(syncing)} logged more keys with `sync_dist=True` than {words.ranks(rest)}",
+        fix="log the same keys on every rank, with a placeholder where a rank has nothing; or log this "
+        "value with `rank_zero_only=True` and no `sync_dist`",
+        evidence=Evidence(
+            excerpts,
+            describe.table(job, culprits),
+            describe.why(job, "what is logged", lever.trail),
+            notes=(
+                "Lightning reduces each key later, on its own; the line is inferred from the source",
+            ),
+        ),
+    )
+
+
+def _flag_set_unevenly(
+    job: Case, lever: Lever, stopped: tuple[int, ...], parting: Parting | None
+) -> Finding:
+    module, framework = lever.function.module, frameworks.in_use(job)
+    flag, span = module.quote(lever.action), module.span(lever.decider)
+    excerpts = describe.excerpt(job, span, "differs by rank")
+    if span.line != lever.action.lineno:
+        excerpts += describe.excerpt(job, module.span(lever.action), "so only some ranks set this")
+    if parting and (test := parting.fork.point.node.test):
+        excerpts += describe.excerpt(
+            job, parting.fork.point.function.module.span(test), "and the library acts on it"
+        )
+    return Finding(
+        kind=KIND,
+        culprits=stopped,
+        cause=span,
+        summary=f"`{flag}` was set on some ranks only, so {words.ranks(stopped)} went another way than {words.ranks(set(job.ranks) - set(stopped))}",
+        fix=framework.agree if framework else _AGREE,
+        evidence=Evidence(
+            excerpts,
+            describe.table(job, stopped),
+            describe.why(job, f"`{flag}`", lever.trail),
+            notes=("the line is inferred from the source, since its function has returned",),
+        ),
+    )
+
+
+def _inside_library(job: Case, parting: Parting) -> Finding:
+    fork, deep = parting.fork, job.with_libraries
+    assert fork.point.node.test is not None
+    edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
+    branch = fork.point.function.module.span(fork.point.node.test)
+    stack = next((mark.stack for mark in fork.culprit.hop if user_frame(mark.stack)), ())
+    span = describe.span_of(job, stack)
+    label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
+    return Finding(
+        kind=Kind.UNEVEN_INPUTS if fork.deed is Deed.RAN_OUT else KIND,
+        culprits=parting.culprits,
+        cause=span,
+        summary=f"{words.ranks(parting.culprits)} and {words.ranks(parting.others)} parted at a branch inside {describe.file(job, branch.file)}",
+        fix=_AGREE,
+        evidence=Evidence(
+            describe.excerpt(job, span, "calls the library")
+            + describe.excerpt(job, branch, label, below=1),
+            sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.trail, edges)),
+            describe.why(deep, "the test", fork.trail),
+        ),
+    )

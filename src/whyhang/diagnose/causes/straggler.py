@@ -1,0 +1,52 @@
+"""One rank is alive and busy, but so slow that the others time out.
+
+Work that one rank does alone, such as evaluating or preparing data, counts against the timeout of
+the collective in which the others already wait.
+"""
+
+from whyhang.diagnose import describe, holdup
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.code import Stack, user_frame
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Activity
+
+KIND = Kind.STRAGGLER
+
+
+def find(job: Case) -> Finding | None:
+    late = {
+        n: stack
+        for n in job.ranks
+        if holdup.others_timed_out(job, n) and (stack := _busy_at(job, n))
+    }
+    if not late:
+        return None
+    span = describe.span_of(job, next(iter(late.values())))
+    waiting = [number for number, wait in job.waits.items() if wait.needs & set(late)]
+    return Finding(
+        kind=KIND,
+        blame=Blame.UNKNOWN,
+        culprits=tuple(late),
+        cause=span,
+        summary=f"{words.ranks_do(late, 'was', 'were')} still busy when {words.ranks(waiting)} timed out in {job.waits[waiting[0]].call.op}",
+        fix="share that work among the ranks, or do it before init_process_group; or allow for it, with "
+        "`init_process_group(..., timeout=datetime.timedelta(hours=1))`",
+        evidence=Evidence(
+            describe.excerpt(job, span, "where it was last seen"), describe.table(job, late)
+        ),
+    )
+
+
+def _busy_at(job: Case, number: int) -> Stack:
+    rank, thread = job.ranks[number], job.working_thread(number)
+    if number in job.waits and job.waits[number].needs:
+        return ()
+    if thread and user_frame(thread.stack):
+        return (
+            thread.stack
+            if thread.activity in (Activity.RUNNING, Activity.SLEEPING, Activity.DISK)
+            else ()
+        )
+    began = min(wait.event.time for wait in job.waits.values() if number in wait.needs)
+    return rank.events[-1].stack if rank.events and rank.events[-1].time > began else ()

@@ -1,0 +1,129 @@
+"""One rank caught an error and skipped a collective, or waits in a handler with the error unprinted.
+
+An error that strikes one rank, such as running out of memory, takes that rank past the collectives
+that follow. If it is caught, or a `finally` waits for the other ranks first, nobody ever sees it.
+"""
+
+import ast
+
+from whyhang.diagnose import describe, sides
+from whyhang.diagnose.agreement import Dialect
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.parting import Parting
+from whyhang.model import words
+from whyhang.model.code import user_frame
+from whyhang.model.events import Act, Event
+from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.model.process import Raised
+from whyhang.source.flow import spelling
+
+KIND = Kind.SWALLOWED_EXCEPTION
+
+
+def find(job: Case) -> Finding | None:
+    if not (job.mismatch or (job.in_trouble and any(wait.needs for wait in job.waits.values()))):
+        return None
+    handling = {number: found for number in job.ranks if (found := _being_handled(job, number))}
+    if handling and len(handling) < len(job.ranks):
+        return _unprinted(job, handling)
+    parting = job.parting
+    if parting is None or parting.fork.deed is not Deed.CAUGHT:
+        return None
+    ends_a_loop = (
+        spelling(getattr(parting.fork.point.node.syntax, "type", None) or ast.Pass())
+        == "StopIteration"
+    )
+    return None if ends_a_loop else _skipped(job, parting)
+
+
+def _being_handled(job: Case, number: int) -> tuple[Raised, Event] | None:
+    """The error in whose handler the rank made the call that does not pair."""
+    events = job.ranks[number].events
+    call = job.mismatch.events.get(number) if job.mismatch else None
+    call = call or (job.waits[number].event if number in job.waits else None)
+    if (
+        call is None
+        and events
+        and events[-1].act is Act.DESTROY
+        and job.ranks[number].process.alive
+    ):
+        call = events[-1]
+    at = next((at for at in range(len(events) - 1, 0, -1) if events[at] is call), 0)
+    error = events[at - 1].raised if at else None
+    if call is None or error is None or error.ended != "handled" or not user_frame(error.stack):
+        return None
+    is_victim = any(event.call and event.state.is_failure for event in events[:at])
+    return None if is_victim or error.type == "StopIteration" else (error, call)
+
+
+def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
+    error, call = next(iter(handling.values()))
+    raised, waiting = describe.span_of(job, error.stack), describe.span_of(job, call.stack)
+    op = call.call.op if call.call else "destroy_process_group"
+    return Finding(
+        kind=KIND,
+        culprits=tuple(handling),
+        cause=raised,
+        summary=f"{words.ranks(handling)} raised {error.type}, and called {op} before that was printed",
+        fix=f"mend that {error.type}. So that the next error shows, make no collective call in an "
+        "`except` or a `finally`: move it to the end of the `try` block",
+        evidence=Evidence(
+            excerpts=describe.excerpt(job, raised, f"raised {error.type}")
+            + describe.excerpt(job, waiting, "runs while the error is on its way up"),
+            table=describe.table(job, handling),
+        ),
+    )
+
+
+def _skipped(job: Case, parting: Parting) -> Finding:
+    point, module = parting.fork.point, parting.fork.point.function.module
+    handler = point.node.syntax
+    assert handler is not None
+    error = _last_error(job, parting)
+    declared = handler.type if isinstance(handler, ast.ExceptHandler) else None
+    names = [spelling(each) for each in getattr(declared, "elts", [declared]) if each]
+    name = (
+        error.type
+        if error
+        else " or ".join(names)
+        if names not in ([], ["Exception"])
+        else "an exception"
+    )
+    span = module.span(declared or handler)
+    excerpts = describe.excerpt(job, span, f"caught it on {words.ranks(parting.culprits)}", below=1)
+    if error:
+        excerpts += describe.excerpt(
+            job, describe.span_of(job, error.stack), f"raised {error.type}"
+        )
+    lines = [
+        *Dialect.of(job, module).vote("failed", "caught"),
+        "if failed.item(): continue",
+        "loss.backward()",
+    ]
+    guess = (
+        ()
+        if error
+        else ("the exception is inferred: there is no other way to where that rank went next",)
+    )
+    return Finding(
+        kind=KIND,
+        culprits=parting.culprits,
+        cause=span,
+        summary=f"{words.ranks(parting.culprits)} caught {name} and skipped "
+        f"{describe.next_call(job, parting.fork.other)}, which {words.ranks(parting.others)} ran",
+        fix="let the error end the job, or have every rank skip the step. Keep collectives out of the "
+        "`try`, and agree after it:\n" + "\n".join(f"    {line}" for line in lines),
+        evidence=Evidence(
+            excerpts, sides.table(job, parting, []), notes=(*sides.slip_note(job, parting), *guess)
+        ),
+    )
+
+
+def _last_error(job: Case, parting: Parting) -> Raised | None:
+    start, end = (mark.event for mark in parting.fork.culprit.hop)
+    until = end.time if end else float("inf")
+    events = job.ranks[parting.fork.culprit.rank].events
+    return next(
+        (e.raised for e in events if e.raised and start and start.time <= e.time <= until), None
+    )

@@ -1,0 +1,36 @@
+"""The optimizer stepped on gradients that were never averaged.
+
+Under `no_sync`, DDP leaves the gradients as each rank made them. A step right after such a backward,
+as for the last, partial window of gradient accumulation, moves each replica its own way, and nothing
+ever brings them together again. The job does not hang, so this is a warning.
+"""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.finding import Evidence, Finding, Kind, Severity
+
+KIND = Kind.UNSYNCED_GRADIENTS
+
+
+def find(job: Case) -> Finding | None:
+    steps = {
+        number: rank.process.unsynced[0]
+        for number, rank in job.ranks.items()
+        if rank.process.unsynced
+    }
+    if not steps or job.world.size < 2:
+        return None
+    span = describe.span_of(job, next(iter(steps.values())))
+    return Finding(
+        kind=KIND,
+        severity=Severity.WARNING,
+        culprits=tuple(steps),
+        cause=span,
+        summary=f"{words.ranks(steps)} stepped the optimizer on gradients from under `no_sync`, so the replicas drift apart",
+        fix="run the last forward and backward before every step outside `no_sync`, in a partial last window too:\n"
+        "    update = step % accumulate == 0 or step == len(loader)",
+        evidence=Evidence(
+            describe.excerpt(job, span, "the gradients were not averaged before this")
+        ),
+    )

@@ -1,0 +1,39 @@
+"""Who this process is. Settings come from an allow-list, since any other may be a secret."""
+
+import os
+import re
+import socket
+import sys
+from typing import Any
+
+from . import stacks
+
+Fork = tuple[list[stacks.Place], list[list[stacks.Place]]]  # where it was, and the other threads
+
+_VARIABLES = (
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
+    "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE", "SLURM_TRES_BIND",
+)  # fmt: skip
+_LAUNCHER_FLAG = re.compile(
+    r"--(nnodes|nproc[-_]per[-_]node|node[-_]rank|master[-_]port)[= ]([\d:]+)(?= |$)"
+)
+
+
+def of_process(fork: Fork | None) -> dict[str, Any]:
+    flags = _LAUNCHER_FLAG.findall(" ".join(map(str, getattr(sys, "argv", ()))))
+    settings = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+    return {
+        "pid": os.getpid(),
+        "parent": os.getppid(),
+        "host": socket.gethostname(),
+        "python": sys.version.split()[0],
+        "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
+        "settings": settings | {f"--{name.replace('_', '-')}": value for name, value in flags},
+        "notebook": "ipykernel.kernelapp" in sys.modules
+        and "ipykernel" in getattr(sys, "argv", [""])[0],
+        "fork": fork
+        and {
+            "stack": stacks.spell(fork[0]),
+            "lost_threads": [stacks.spell(each) for each in fork[1] if each],
+        },
+    }

@@ -1,0 +1,218 @@
+"""Looks at each world when it falls silent or ends, and has it diagnosed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from whyhang.diagnose.causes import not_watched
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.proof import SETTLED
+from whyhang.diagnose.verdict import diagnose
+from whyhang.evidence.roster import Rendezvous
+from whyhang.model import words
+from whyhang.model.snapshot import Condition, World
+from whyhang.watcher.notices import Notices
+from whyhang.watcher.observer import GLANCE, Observer
+from whyhang.watcher.silence import silent_for
+from whyhang.watcher.verdicts import NO_WORLD, Verdicts
+
+_FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof has to wait anyway
+_GLANCE_EVERY, _LATER_GLANCE_EVERY, _LATER = 1.1, 2.0, 10.0
+_AUDIT_EVERY = 10.0
+_NOBODY = World(NO_WORLD, 0, (), Condition.STALLED)  # before the first rank, or after the last
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout: float | None = None
+    keep: bool = False
+    notice_after: float = 60.0
+
+
+@dataclass(frozen=True)
+class Hang:
+    """A world whose verdict is in, and which may now be ended."""
+
+    world: World
+    reason: str
+
+
+class Lookout:
+    def __init__(self, observer: Observer, verdicts: Verdicts, options: Options) -> None:
+        self._observer, self._verdicts, self._options = observer, verdicts, options
+        self._roster, self._silence = observer.roster, observer.silence
+        self._notices = Notices(verdicts, options.notice_after)
+        self._silent: dict[int, World] = {}  # as last seen
+        self._settled: set[int] = set()  # worlds whose verdict is final
+        self._next_glance = self._next_audit = 0.0
+
+    @property
+    def open_worlds(self) -> list[Rendezvous]:
+        return [world for world in self._roster.live_worlds if world.index not in self._settled]
+
+    @property
+    def may_end(self) -> bool:
+        in_notebook = any(member.process().notebook for member in self._roster.members)
+        return not self._options.keep and not in_notebook
+
+    def look(self, now: float) -> Iterator[Hang]:
+        quiet = self._quiet()
+        for index in {*self._notices.worlds, *self._silent} - set(quiet):
+            self._silent.pop(index, None)
+            self._notices.withdraw(index)
+        if quiet and now >= self._next_glance:
+            self._next_glance = now + (
+                _GLANCE_EVERY if min(quiet.values()) < _LATER else _LATER_GLANCE_EVERY
+            )
+            self._observer.glance()
+            for index in self._quiet():
+                hang = (
+                    self._assess_job()
+                    if index == NO_WORLD
+                    else self._assess(self._roster.worlds[index])
+                )
+                yield from [hang] if hang else []
+        if now >= self._next_audit:
+            self._next_audit = now + _AUDIT_EVERY
+            for world in self.open_worlds:
+                self._audit(world)
+
+    def interrupt(self) -> list[World]:
+        """Gives the verdict on each world that was silent when the job was told to stop.
+
+        A terminal's Ctrl-C has reached the ranks by now, so what was seen of them before counts.
+        """
+        histories = {
+            i: self._observer.world(self._roster.worlds[i]) for i in self._silent if i != NO_WORLD
+        }
+        if self._silent:
+            self._observer.examine(may_disturb=False, keep_earlier=True)
+        hung = [self._observer.resighted(w, histories.get(i, w)) for i, w in self._silent.items()]
+        for world in hung:
+            self._settle(world)
+        return hung
+
+    def close_past_worlds(self, *, told_to_stop: bool, job_is_over: bool = False) -> None:
+        for world in self._roster.worlds:
+            if world.index not in self._settled and (job_is_over or not world.is_live):
+                condition = Condition.FINISHED if world.ended_well else Condition.CRASHED
+                if condition is Condition.FINISHED:
+                    self._notices.withdraw(world.index)
+                self._settle(
+                    self._observer.world(world, Condition.RUNNING if told_to_stop else condition)
+                )
+        if job_is_over:
+            self._notices.withdraw(NO_WORLD)
+            if not self._roster.worlds and not self._verdicts.of(NO_WORLD):
+                self._record_unwatched()
+        self._roster.release(
+            world
+            for world in self._roster.worlds
+            if world.index in self._settled
+            and not self._verdicts.of(world.index)
+            and world.ended_well
+        )
+
+    def _quiet(self) -> dict[int, float]:
+        """By world, the longest that one of its ranks has been silent, if that is worth a glance."""
+        quiet = {world.index: max(map(self._silence.of, world.pids)) for world in self.open_worlds}
+        if not self._roster.live_worlds and NO_WORLD not in self._settled:
+            quiet[NO_WORLD] = self._silence.of_job
+        return {index: seconds for index, seconds in quiet.items() if seconds >= _FIRST_GLANCE}
+
+    def _job(self, world: World) -> Job:
+        return Job(self._observer.snapshot([world]), world)
+
+    def _assess(self, rendezvous: Rendezvous) -> Hang | None:
+        job = self._job(self._observer.world(rendezvous, latest=GLANCE))
+        if job.deadlocked:
+            # Reading variables takes a moment, so the proof is drawn again from what is true after it.
+            self._observer.examine(may_disturb=False)
+            job = self._job(self._observer.world(rendezvous))
+            return (
+                Hang(self._settle(job.world), "the ranks are deadlocked")
+                if job.deadlocked
+                else None
+            )
+        place = frozenset(rank.events[-1].stack for rank in job.world.ranks if rank.events)
+        return self._assess_silence(job.world, place, silent_for(job))
+
+    def _assess_job(self) -> Hang | None:
+        return self._assess_silence(_NOBODY, (), self._silence.of_job)
+
+    def _assess_silence(self, world: World, place: Hashable, seconds: float) -> Hang | None:
+        self._silent.pop(world.index, None)
+        if seconds >= SETTLED and (world.ranks or self._observer.saw_torch):
+            self._silent[world.index] = world
+        timeout = self._options.timeout
+        if timeout is not None and seconds >= timeout and self._observer.sees_everything():
+            examined = self._examined(world, may_disturb=self.may_end)
+            if examined is not None:
+                return Hang(self._settle(examined), f"no progress for {words.duration(seconds)}")
+        elif self._notices.is_due(world.index, place, seconds):
+            examined = self._examined(world, may_disturb=False)
+            if examined is not None:
+                self._notices.post(world.index, place, seconds)
+                self._record(examined)
+                if self._verdicts.show():
+                    self._verdicts.say(self._left_running())
+        return None
+
+    def _examined(self, world: World, *, may_disturb: bool) -> World | None:
+        """None if the job turns out to be in a debugger, or moves on in the meantime."""
+        self._observer.examine(may_disturb=may_disturb)
+        if self._observer.is_paused():
+            return None
+        if world is _NOBODY:
+            return world if NO_WORLD in self._quiet() else None
+        now = self._observer.world(self._roster.worlds[world.index])
+        moved = silent_for(self._job(now)) < silent_for(self._job(world))
+        return None if moved else now
+
+    def _left_running(self) -> str:
+        if self._options.timeout is None:
+            return "the job is left running; Ctrl-C ends it, and so would --timeout"
+        if not self._observer.sees_everything():
+            return "the job is left running despite --timeout, since its progress cannot be seen"
+        return "the job is left running until --timeout"
+
+    def _audit(self, rendezvous: Rendezvous) -> None:
+        """Calls that did not match may complete all the same. That is reported, and ends nothing."""
+        if not self._verdicts.has_error(rendezvous.index):
+            job = self._job(self._observer.world(rendezvous, Condition.RUNNING, GLANCE))
+            has_news = job.mismatch or any(rank.process.unsynced for rank in job.ranks.values())
+            if has_news and (job.mismatch or not self._verdicts.of(rendezvous.index)):
+                self._record(self._observer.world(rendezvous, Condition.RUNNING))
+                self._verdicts.show()
+
+    def _settle(self, world: World) -> World:
+        self._settled.add(world.index)
+        self._silent.pop(world.index, None)
+        self._notices.supersede(world.index)
+        self._record(world)
+        return world
+
+    def _record(self, world: World) -> None:
+        if world is _NOBODY and not self._roster.worlds and not self._observer.sees_everything():
+            self._record_unwatched()
+            return
+        snapshot = self._observer.full_snapshot(world)
+        findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
+        shown = {
+            os.path.join(snapshot.folder, e.file) for f in findings for e in f.evidence.excerpts
+        }
+        self._verdicts.record(
+            world.index,
+            findings,
+            {file: snapshot.sources[file] for file in shown & snapshot.sources.keys()},
+        )
+
+    def _record_unwatched(self) -> None:
+        snapshot = self._observer.snapshot([])
+        self._verdicts.record(
+            NO_WORLD, [not_watched.find_for_job(snapshot, saw_torch=self._observer.saw_torch)]
+        )
