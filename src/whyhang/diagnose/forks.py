@@ -213,7 +213,7 @@ class Forks:
             return Deed.RAN_OUT, NOT_TAKEN, None
         if isinstance(point.node.syntax, ast.While):
             return Deed.LEFT_LOOP, NOT_TAKEN, None
-        jumps = {edge: _jump(point, edge) for edge in walkers}
+        jumps = {edge: jump_on(point, edge) for edge in walkers}
         for edge, jump in jumps.items():
             stays = [self._stays_in_loop(path, walkers[way]) for way in (edge, 1 - edge)]
             leaves = (
@@ -302,7 +302,7 @@ def _loops_around(point: Point) -> list[ast.AST]:
     return loops
 
 
-def _jump(point: Point, edge: int) -> ast.stmt | None:
+def jump_on(point: Point, edge: int) -> ast.stmt | None:
     """The first statement that jumps, among those that only this edge leads to."""
     flow = point.function.flow
     own = flow.arm(point.node, edge) - flow.arm(point.node, 1 - edge)

@@ -65,6 +65,19 @@ class Job:
         return deadlocked(self.ranks, self.waits)
 
     @cached_property
+    def cycle(self) -> list[int]:
+        """The ranks that wait for each other, without those that merely wait for them."""
+        ranks = {
+            number for number in self.waits if not self.deadlocked or number in self.deadlocked
+        }
+        while True:
+            needed = {peer for number in ranks for peer in self.waits[number].needs}
+            kept = {number for number in ranks & needed if self.waits[number].needs & ranks}
+            if kept == ranks:
+                return sorted(ranks)
+            ranks = kept
+
+    @cached_property
     def holdups(self) -> list[int]:
         """The ranks that others wait for and that wait for nobody; all that do not wait, if none is."""
         free = [number for number in self.ranks if number not in self.waits]

@@ -6,9 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from whyhang.diagnose import pipelines
 from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import History, Segment, divergences
+from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import passes_through
 from whyhang.model.events import Act, Carries, Lane
 
@@ -27,6 +29,8 @@ class Parting:
 
 
 def find(job: Job) -> Parting | None:
+    if job.mismatch is None and (fork := pipelines.find(job)):
+        return Parting(fork, (fork.culprit.rank,), (fork.other.rank,))
     forks = None
     for lane, position in _conflicts(job):
         forks = forks or Forks(job)
@@ -39,7 +43,12 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
     """The places where the ranks' calls stop pairing, the most telling first."""
     if job.mismatch is not None:
         return [(job.mismatch.lane, job.mismatch.position)]
-    waits = [wait for wait in job.waits.values() if wait.needs and job.in_trouble]
+    if not job.in_trouble:
+        return []
+    roots = job.cycle or [
+        number for number, wait in job.waits.items() if wait.needs - set(job.waits)
+    ]
+    waits = [job.waits[number] for number in roots]
     waits.sort(key=lambda wait: wait.event.time)
     found = []
     for wait in waits:
@@ -148,8 +157,16 @@ class _Search:
         if min(map(len, unbatched)) > 1:
             hops += itertools.islice(divergences(*unbatched), _MOST_DIVERGENCES)
         for mine, theirs in hops:
-            if fork := self._forks.best(Walker(one, mine), Walker(other, theirs)):
+            fork = self._forks.best(Walker(one, mine), Walker(other, theirs))
+            if fork and not self._may_yet_call(fork):
                 yield fork
+
+    def _may_yet_call(self, fork: Fork) -> bool:
+        """A rank that is still at work has skipped nothing: it may make the call from another line."""
+        ranks = (self._job.ranks[walker.rank] for walker in (fork.culprit, fork.other))
+        at_work = any(rank.number not in self._job.waits and not is_gone(rank) for rank in ranks)
+        is_final = fork.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and fork.seen
+        return at_work and not is_final and self._job.mismatch is None
 
     def _has_slipped(
         self, pair: tuple[Segment, Segment], ranks: tuple[int, int], position: int, stall: int
@@ -188,8 +205,5 @@ def _is_slip(fork: Fork) -> bool:
 
 def _was_cut_short(job: Job, number: int) -> bool:
     """A rank that was killed, or died of an exception, took no branch to get away."""
-    process = job.ranks[number].process
     has_called = job.mismatch is not None and number in job.mismatch.events
-    if process.alive or number in job.waits or has_called:
-        return False
-    return process.fatal is not None or process.exited_at is None
+    return job.ranks[number].process.has_died and number not in job.waits and not has_called

@@ -82,5 +82,10 @@ class Process(Struct, frozen=True):
         return next((thread for thread in self.threads if thread.is_main), None)
 
     @property
+    def has_died(self) -> bool:
+        """Of an exception or a signal, as opposed to reaching an exit."""
+        return not self.alive and (self.fatal is not None or self.exited_at is None)
+
+    @property
     def fatal(self) -> Raised | None:
         return next((error for error in self.failures if error.ended == "process"), None)

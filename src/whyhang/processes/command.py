@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +16,6 @@ _PASSED_ON = (
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
-_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _SET_CHILD_SUBREAPER = 36
 _FROM_KERNEL = 0x80
 
@@ -39,12 +39,8 @@ class Command:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._heard)
         self.status: int | None = None  # as a shell gives it
         try:
-            self.pid = os.posix_spawnp(
-                words[0],
-                list(words),
-                environment,
-                setsigmask=self._mask,
-                setsigdef=_IGNORED_BY_PYTHON,
+            self._process = subprocess.Popen(
+                words, env=environment, close_fds=False, preexec_fn=self._unblock
             )
         except OSError:
             self.close()
@@ -53,6 +49,9 @@ class Command:
     def close(self) -> None:
         while signal.sigtimedwait(self._heard, 0):
             pass
+        self._unblock()
+
+    def _unblock(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def wait(self, seconds: float) -> Received | None:
@@ -69,10 +68,11 @@ class Command:
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 ended[child[0]] = os.waitstatus_to_exitcode(child[1])
-        if self.pid in ended:
-            self.status = 128 - ended[self.pid] if ended[self.pid] < 0 else ended[self.pid]
+        if (code := ended.get(self._process.pid)) is not None and self.status is None:
+            self._process.returncode = code
+            self.status = 128 - code if code < 0 else code
         return ended
 
     def pass_on(self, received: Received) -> None:
         if self.status is None and not received.from_terminal:
-            os.kill(self.pid, received.number)
+            os.kill(self._process.pid, received.number)

@@ -154,6 +154,7 @@ class _Evaluation:
                 for f, store in self.project.stores(name)
                 for d in definitions.anywhere(ast.unparse(store), f)
             ]
+            made = made if all(each.function.name == "__init__" for each in made) else []
         else:
             scope: Function | None = function
             while (

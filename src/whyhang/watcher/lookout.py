@@ -20,6 +20,7 @@ from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.silence import silent_for
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
+NOTICE_AFTER = 60.0
 _FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof has to wait anyway
 _GLANCE_EVERY, _LATER_GLANCE_EVERY, _LATER = 1.1, 2.0, 10.0
 _AUDIT_EVERY = 10.0
@@ -30,7 +31,6 @@ _NOBODY = World(NO_WORLD, 0, (), Condition.STALLED)  # before the first rank, or
 class Options:
     timeout: float | None = None
     keep: bool = False
-    notice_after: float = 60.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Lookout:
     def __init__(self, observer: Observer, verdicts: Verdicts, options: Options) -> None:
         self._observer, self._verdicts, self._options = observer, verdicts, options
         self._roster, self._silence = observer.roster, observer.silence
-        self._notices = Notices(verdicts, options.notice_after)
+        self._notices = Notices(verdicts, NOTICE_AFTER)
         self._silent: dict[int, World] = {}  # as last seen
         self._settled: set[int] = set()  # worlds whose verdict is final
         self._next_glance = self._next_audit = 0.0

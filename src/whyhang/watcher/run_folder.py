@@ -22,9 +22,11 @@ class UnusableFolder(Exception):
 class RunFolder:
     def __init__(self, out: Path | None) -> None:
         """Claims the folder, which is made private to its owner if it is new."""
-        self._is_new = out is None or not os.path.exists(out)
+        wanted = (out or DEFAULT_PARENT).absolute()
+        self._made = [each for each in (wanted, *wanted.parents) if not os.path.exists(each)]
         try:
             self.path = _new_folder() if out is None else out
+            self._made[:0] = [self.path] if out is None else []
             self.journal = self.path.absolute() / "journal"
             self.report = self.path / "report.json"
             self._report = self.report.absolute()
@@ -45,8 +47,8 @@ class RunFolder:
         shutil.rmtree(self.journal, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._report.unlink(missing_ok=True)
-            if self._is_new:
-                self.path.rmdir()
+            for folder in self._made:
+                folder.rmdir()
 
     def write_report(self, report: Report) -> None:
         self._write(self._report, json.render(report))

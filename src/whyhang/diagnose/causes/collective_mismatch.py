@@ -2,6 +2,12 @@
 
 The backend pairs calls by their order and does not compare them. gloo hangs or aborts on a mismatch;
 NCCL hangs, or completes with garbage.
+
+```diff
+  flag = torch.ones(1)
+- dist.broadcast(flag, src=rank)
++ dist.broadcast(flag, src=0)
+```
 """
 
 import ast

@@ -2,6 +2,12 @@
 
 Without `torch.cuda.set_device`, every rank's barrier and object collectives run on GPU 0. NCCL then
 refuses the duplicate, or builds a second communicator that the other ranks never join.
+
+```diff
+  dist.init_process_group("nccl")
++ torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+  dist.all_reduce(torch.ones(1, device="cuda"))
+```
 """
 
 from whyhang.diagnose import describe

@@ -2,6 +2,14 @@
 
 The host may have issued the call long ago, since it runs ahead of the GPU. Or it waits for the GPU in
 `.item()` or `synchronize()`, with every collective before that complete.
+
+```diff
+  if rank == 1:
+-     spin_on_device(seconds=3600)  # stands for a custom kernel that never returns
++     spin_on_device(seconds=0)
+  synchronize()
+  dist.barrier()
+```
 """
 
 from whyhang.diagnose import describe

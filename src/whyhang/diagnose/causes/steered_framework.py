@@ -1,4 +1,8 @@
-"""`divergent-branch`, where the ranks part inside a framework's loop because of the user's code."""
+"""Under a framework, the branch is often in the framework's own loop.
+
+whyhang then reads the framework's source too, and names the line of yours that steered it: a callback
+that sets `should_stop` on one rank, or a `log(..., sync_dist=True)` whose keys differ by rank.
+"""
 
 from whyhang.diagnose import describe, frameworks, sides, steering
 from whyhang.diagnose.case import Case

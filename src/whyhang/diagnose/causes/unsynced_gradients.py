@@ -3,6 +3,17 @@
 Under `no_sync`, DDP leaves the gradients as each rank made them. A step right after such a backward,
 as for the last, partial window of gradient accumulation, moves each replica its own way, and nothing
 ever brings them together again. The job does not hang, so this is a warning.
+
+```diff
+  for step in (1, 2, 3):
+-     update = step % 2 == 0
++     update = step % 2 == 0 or step == 3
+      with contextlib.nullcontext() if update else model.no_sync():
+          model(torch.full((4, 2), float(rank))).sum().backward()
+      if update or step == 3:
+          optimizer.step()
+          optimizer.zero_grad()
+```
 """
 
 from whyhang.diagnose import describe

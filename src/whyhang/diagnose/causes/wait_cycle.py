@@ -1,6 +1,15 @@
 """Ranks wait on each other, through send and recv or through several groups.
 
 Each call could pair if its peer got that far, but the peer is blocked in a call of its own.
+
+```diff
+  mine, theirs, peer = torch.ones(4), torch.zeros(4), 1 - rank
+- dist.send(mine, peer)
+- dist.recv(theirs, peer)
++ ops = [dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, theirs, peer)]
++ for work in dist.batch_isend_irecv(ops):
++     work.wait()
+```
 """
 
 from whyhang.diagnose import describe
@@ -15,7 +24,7 @@ _MOST_LINKS = 4
 def find(job: Case) -> Finding | None:
     if not job.in_trouble:
         return None
-    cycle = _on_cycles(job)
+    cycle = job.cycle
     if not cycle:
         return None
     waits = [job.waits[number] for number in cycle]
@@ -42,17 +51,6 @@ def find(job: Case) -> Finding | None:
             why="; ".join(links[:_MOST_LINKS]) + ("; and so on" if links[_MOST_LINKS:] else ""),
         ),
     )
-
-
-def _on_cycles(job: Case) -> list[int]:
-    """Drops the ranks that wait for nobody who waits, and those that nobody waits for."""
-    ranks = {number for number in job.waits if not job.deadlocked or number in job.deadlocked}
-    while True:
-        needed = {peer for number in ranks for peer in job.waits[number].needs}
-        kept = {number for number in ranks & needed if job.waits[number].needs & ranks}
-        if kept == ranks:
-            return sorted(ranks)
-        ranks = kept
 
 
 def _group(job: Case, number: int) -> str:
