@@ -1,0 +1,14 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.jobs import Jobs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def jobs(tmp_path):
+    started = Jobs(tmp_path)
+    yield started
+    started.clean_up()

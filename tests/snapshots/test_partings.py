@@ -1,0 +1,299 @@
+"""Why ranks parted: variations of each kind of branch, with innocent ones nearby."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from tests.support.jobs import marked_line
+from tests.support.snapshots import findings, source_of, stalled
+
+BRANCH, UNEVEN = "divergent-branch", "uneven-inputs"
+# name: kind, culprits, a phrase of the "why" line, and the script
+CASES = {
+    "break on the data": (BRANCH, [1], "share of the data", """
+        for epoch in range(5):
+            for loss in DataLoader([[3, 1, 3][rank]]):
+                dist.all_reduce()
+            if rank == 0:
+                print(loss)
+            if loss < 2:  # cause
+                break
+        dist.barrier()
+    """),
+    "the majority leaves and is still to blame": (BRANCH, [0, 2], "share of the data", """
+        for loss in DataLoader([[1, 3, 1][rank]] * 4):
+            dist.all_reduce()
+            if loss < 2:  # cause
+                break
+        dist.barrier()
+    """),
+    "a flag that a returned method set": (BRANCH, [2], "self.done", """
+        class Stopper:
+            done = False
+            def see(self, loss):
+                if loss < 2:
+                    self.done = True
+        stopper = Stopper()
+        for loss in DataLoader([[3, 3, 1][rank]] * 4):
+            dist.all_reduce()
+            stopper.see(loss)
+            if stopper.done:  # cause
+                break
+        dist.barrier()
+    """),
+    "a return from a function that has returned": (BRANCH, [0], "share of the data", """
+        def fit(loader):
+            for loss in loader:
+                dist.all_reduce()
+                if loss < 2:  # cause
+                    return loss
+        fit(DataLoader([[1, 3, 3][rank]] * 4))
+        dist.barrier()
+    """),
+    "continue, then else break": (BRANCH, [1], "share of the data", """
+        for loss in DataLoader([[3, 1, 3][rank]] * 4):
+            dist.all_reduce()
+            if loss > 2:  # cause
+                continue
+            break
+        dist.barrier()
+    """),
+    "an exit": (BRANCH, [2], "share of the data", """
+        for loss in DataLoader([[3, 3, 1][rank]] * 4):
+            dist.all_reduce()
+            if loss < 2:  # cause
+                sys.exit(0)
+    """),
+    "a guard clause on the rank": (BRANCH, [0], "the rank", """
+        def is_main():
+            return dist.get_rank() == 0
+        def save():
+            if not is_main():  # cause
+                return
+            dist.barrier()
+        for step in range(6):
+            dist.all_reduce()
+            if step % 3 == 2:
+                save()
+    """),
+    "a rank test around a test on the step": (BRANCH, [0], "the rank", """
+        for step in range(6):
+            dist.all_reduce()
+            if rank == 0:  # cause
+                if step == 2:
+                    dist.barrier()
+    """),
+    "a conditional expression": (BRANCH, [0], "the rank", """
+        for step in range(3):
+            dist.all_reduce()
+            shown = dist.barrier() if rank == 0 else None  # cause
+    """),
+    "a short circuit": (BRANCH, [1, 2], "the rank", """
+        for step in range(3):
+            dist.all_reduce()
+            rank > 0 and dist.barrier()  # cause
+    """),
+    "inside a context manager": (BRANCH, [0], "the rank", """
+        import contextlib
+        @contextlib.contextmanager
+        def timed():
+            yield
+            if rank == 0:  # cause
+                dist.barrier()
+        for step in range(3):
+            with timed():
+                dist.all_reduce()
+    """),
+    "an extra call that pairs wrongly for a while": (BRANCH, [0], "the rank", """
+        for step in range(6):
+            dist.all_reduce()
+            if rank == 0 and step == 1:  # cause
+                dist.all_reduce()
+        dist.barrier()
+    """),
+    "a batch skipped early on": (BRANCH, [2], "share of the data", """
+        for epoch in range(2):
+            for x in DataLoader([1, 1, [1, 1, 0][rank], 1, 1]):
+                if x == 0:  # cause
+                    continue
+                dist.all_reduce()
+            dist.barrier()
+    """),
+    "an item skipped in a plain list": (BRANCH, [1], "share of the data", """
+        items = [1, 1, 1, 1, 0, 1, 1, 1, 1][rank::3]
+        dist.barrier()
+        for x in items:
+            if x == 0:  # cause
+                continue
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "after calls that rightly come from different lines": (BRANCH, [1], "share of the data", """
+        if rank != 0:
+            dist.barrier()
+        if rank == 0:
+            dist.barrier()
+        for loss in DataLoader([[3, 1, 3][rank]] * 3):
+            if rank == 0:
+                dist.broadcast([1], 0)
+            else:
+                dist.broadcast([0], 0)
+            for held_out in DataLoader([0] * (1 + rank)):
+                pass
+            if loss < 2:  # cause
+                break
+        dist.barrier()
+    """),
+    "the clock": (BRANCH, [1], "own clock", """
+        deadline = type("Limit", (), {"at": [1e12, 0, 1e12]})
+        for step in range(4):
+            dist.all_reduce()
+            if time.monotonic() > deadline.at[int(str(rank))]:  # cause
+                break
+        dist.barrier()
+    """),
+    "the file system": (BRANCH, [0], "file system", """
+        dist.barrier()
+        if not os.path.exists(["/", "/no", "/no"][int(str(rank))]):  # cause
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a random draw": (BRANCH, [0], "random draw", """
+        random.seed([1, 2, 2][rank])
+        dist.barrier()
+        if random.random() > 0.5:  # cause
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a shorter loader": (UNEVEN, [2], "share of the data", """
+        loader = DataLoader(list(range(8))[rank::3])
+        for epoch in range(2):
+            for step, x in enumerate(loader):  # cause
+                if x > 100:
+                    continue
+                dist.all_reduce()
+            dist.barrier()
+    """),
+    "a shorter loader, with nothing between the epochs": (UNEVEN, [2], "share of the data", """
+        loader = DataLoader(list(range(8))[rank::3])
+        for epoch in range(4):
+            for x in loader:  # cause
+                dist.all_reduce()
+        dist.barrier()
+    """),
+    "a shorter list": (UNEVEN, [1, 2], "share of the data", """
+        files = list(range(7))[rank::3]
+        for name in files:  # cause
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a handler": ("swallowed-exception", [1], "", """
+        for x in DataLoader([1, [1, 0, 1][rank], 1]):
+            try:
+                y = 1 / x
+                dist.all_reduce()
+            except ZeroDivisionError:  # cause
+                pass
+        dist.barrier()
+    """),
+    "sizes that differ": ("collective-mismatch", [2], "share of the data", """
+        mine = list(range(8))[rank::3]
+        dist.all_reduce(mine)  # cause
+    """),
+    "groups in opposite order": ("wait-cycle", [0, 1], "waits for", """
+        groups = [dist.new_group([0, 1]), dist.new_group([0, 1])]
+        for group in groups[:: 1 - 2 * rank] if rank < 2 else []:
+            dist.all_reduce(group=group)  # cause
+        dist.barrier()
+    """),
+    "a ring of sends": ("wait-cycle", [0, 1, 2], "rank 2 waits for rank 0", """
+        dist.send([1], (rank + 1) % 3)  # cause
+        dist.recv([1], (rank - 1) % 3)
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kind_the_ranks_the_line_and_the_origin_are_named(name):
+    kind, culprits, why, body = CASES[name]
+    (finding,) = findings(stalled(body))
+    assert (finding.kind, list(finding.culprits)) == (kind, culprits)
+    assert finding.cause.line == marked_line(source_of(body))
+    assert why in finding.evidence.why
+    assert finding.proven
+
+
+def test_ranks_that_stay_in_step_get_no_finding():
+    body = CASES["after calls that rightly come from different lines"][-1].replace(
+        "loss < 2", "loss < 0"
+    )
+    assert findings(stalled(body)) == []
+
+
+def test_without_source_the_calls_are_still_compared():
+    (finding,) = findings(replace(stalled(CASES["break on the data"][-1]), sources={}))
+    assert (finding.kind, finding.culprits) == ("collective-mismatch", (1,))
+
+
+@pytest.mark.parametrize(
+    "text", ["def broken(:", "\0", "x = " + "(" * 500 + ")" * 500, "", "x = 1" + " + 1" * 20_000]
+)
+def test_source_that_cannot_be_read_does_not_stop_the_verdict(text):
+    snapshot = stalled(CASES["break on the data"][-1])
+    (finding,) = findings(replace(snapshot, sources=dict.fromkeys(snapshot.sources, text)))
+    assert finding.culprits == (1,)
+
+
+def test_a_thousand_ranks_read_like_three():
+    body = """
+        for loss in DataLoader([1 if rank == 700 else 3] * 2):
+            dist.all_reduce()
+            if loss < 2:
+                break
+        dist.barrier()
+    """
+    (finding,) = findings(stalled(body, size=1000))
+    assert finding.evidence.table.columns == ("rank 700", "ranks 0-699, 701-999")
+
+
+# A test on the rank is worked out from the source, which a relabelling would have to rewrite too.
+ON_DATA = [
+    name
+    for name, case in CASES.items()
+    if case[2] in ("share of the data", "", "waits for") and "rank == 0" not in case[3]
+]
+
+
+@given(st.sampled_from(ON_DATA), st.permutations(range(3)))
+def test_relabelling_the_ranks_only_relabels_the_verdict(name, labels):
+    def relabel_event(event):
+        if event.call is None:
+            return event
+        return replace(event, call=replace(event.call, lane=relabel_lane(event.call.lane)))
+
+    def relabel_lane(lane):
+        return replace(lane, members=tuple(sorted(labels[member] for member in lane.members)))
+
+    snapshot = stalled(CASES[name][-1])
+    (world,) = snapshot.worlds
+    ranks = tuple(
+        replace(
+            rank,
+            number=labels[rank.number],
+            events=tuple(map(relabel_event, rank.events)),
+            counts={relabel_lane(lane): count for lane, count in rank.counts.items()},
+        )
+        for rank in world.ranks
+    )
+    (before,), (after,) = (
+        findings(snapshot),
+        findings(replace(snapshot, worlds=(replace(world, ranks=ranks),))),
+    )
+    assert (after.kind, after.cause, after.proven, after.edits) == (
+        before.kind,
+        before.cause,
+        before.proven,
+        before.edits,
+    )
+    assert list(after.culprits) == sorted(labels[number] for number in before.culprits)

@@ -1,0 +1,193 @@
+"""Builds snapshots in milliseconds, by running a script's plain Python once for each rank.
+
+The script's `dist` and `DataLoader` only note what is called, and from where. The calls are then
+paired as a blocking backend would, and each rank is cut off at the one that it would wait in.
+"""
+
+import builtins
+import contextlib
+import sys
+import textwrap
+from collections import Counter
+from types import SimpleNamespace
+
+import msgspec
+from msgspec.structs import replace
+
+from whyhang.diagnose.pairing import wire
+from whyhang.diagnose.verdict import diagnose
+from whyhang.model.code import Stack
+from whyhang.model.events import Act, Call, Carries, Event, Lane, State
+from whyhang.model.process import Activity, Process, Thread, Values
+from whyhang.model.snapshot import Condition, Rank, Snapshot, World
+from whyhang.probe import stacks, values
+
+FILE = "/project/train.py"
+HEAD = """\
+import os, random, sys, time
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+dist.init_process_group()
+rank = dist.get_rank()
+"""
+
+
+class Recorder:
+    def __init__(self, rank, size, backend):
+        self.rank, self.size, self.backend = rank, size, backend
+        self.events, self.threads, self._counts, self._groups = [], [], Counter(), Counter()
+        self.world = self.new_group(range(size))
+
+    def note(self, act, state=State.DONE, **fields):
+        frames = [
+            frame
+            for frame in stacks.frames_from(sys._getframe())
+            if frame.f_code.co_filename == FILE
+        ]
+        stack = msgspec.convert(stacks.spell(stacks.places_of(frames)), Stack)
+        seen = msgspec.convert([values.of_frame(frame) for frame in frames], tuple[Values, ...])
+        self.events.append(Event(act, state, stack, thread=1, time=len(self.events), **fields))
+        self.threads.append(
+            Thread(1, stack, is_main=True, values=seen, still=True, activity=Activity.LOCK)
+        )
+
+    def call(self, op, tensor=(), peer=-1, group=None):
+        lane = group or self.world
+        if op in ("send", "recv"):
+            lane = replace(lane, carries=Carries(op), peer=peer)
+        self.note(
+            Act.CALL,
+            call=Call(
+                lane, self._counts[lane], op, len(tensor), "float32", 4 * len(tensor), peer=peer
+            ),
+        )
+        self._counts[lane] += 1
+
+    def new_group(self, members):
+        self._groups[tuple(members)] += 1
+        return Lane(tuple(members), self._groups[tuple(members)] - 1, self.backend)
+
+    def loader(self, items):
+        recorder = self
+
+        class Loader:
+            def __iter__(self):
+                for number, item in enumerate(items, 1):
+                    recorder.note(Act.BATCH, batch=number)
+                    yield item
+                recorder.note(Act.BATCH, State.EXHAUSTED, batch=len(items) + 1)
+
+        return Loader()
+
+    def run(self, source):
+        dist = SimpleNamespace(
+            init_process_group=lambda: self.note(Act.INIT),
+            get_rank=lambda: self.rank,
+            get_world_size=lambda: self.size,
+            new_group=self.new_group,
+            barrier=lambda group=None: self.call("barrier", group=group),
+            all_reduce=lambda tensor=(0,), group=None: self.call("all_reduce", tensor, group=group),
+            broadcast=lambda tensor, src: self.call("broadcast", tensor, src),
+            send=lambda tensor, dst: self.call("send", tensor, dst),
+            recv=lambda tensor, src: self.call("recv", tensor, src),
+        )
+        torch = SimpleNamespace(distributed=dist, DataLoader=self.loader)
+        importer = lambda name, *rest: (
+            torch if name.startswith("torch") else __import__(name, *rest)
+        )
+        with contextlib.suppress(SystemExit):
+            exec(
+                compile(source, FILE, "exec"),
+                {"__builtins__": vars(builtins) | {"__import__": importer}},
+            )
+
+
+def _stops(recorders):
+    """For each rank, the index of the event that it waits in, or the number of its events."""
+    at = [0] * len(recorders)
+
+    def waiting(rank):
+        events = recorders[rank].events
+        while at[rank] < len(events) and events[at[rank]].call is None:
+            at[rank] += 1
+        return events[at[rank]].call if at[rank] < len(events) else None
+
+    def partners(rank):
+        if (call := waiting(rank)) is None:
+            return ()
+        if call.lane.is_pairwise:
+            other = waiting(call.peer)
+            return (
+                (rank, call.peer)
+                if other and other.peer == rank and {call.op, other.op} == {"send", "recv"}
+                else ()
+            )
+        others = [waiting(member) for member in call.lane.members]
+        return (
+            call.lane.members
+            if all(o and (o.lane, wire(o)) == (call.lane, wire(call)) for o in others)
+            else ()
+        )
+
+    while ready := next(filter(None, map(partners, range(len(recorders)))), None):
+        for rank in ready:
+            at[rank] += 1
+    return at
+
+
+def source_of(body):
+    return HEAD + textwrap.dedent(body)
+
+
+def stalled(body, size=3, backend="gloo"):
+    recorders = [Recorder(rank, size, backend) for rank in range(size)]
+    for recorder in recorders:
+        recorder.run(source_of(body))
+    ranks = []
+    for recorder, stop in zip(recorders, _stops(recorders), strict=True):
+        waits = stop < len(recorder.events)
+        events = (
+            *recorder.events[:stop],
+            *(replace(e, state=State.AWAITED) for e in recorder.events[stop : stop + 1]),
+        )
+        process = Process(
+            100 + recorder.rank,
+            alive=waits,
+            answered=waits,
+            exited_at=None if waits else 1.0,
+            threads=tuple(recorder.threads[stop : stop + 1]),
+        )
+        counts = dict(Counter(event.call.lane for event in events if event.call))
+        ranks.append(Rank(recorder.rank, process, events, counts, quiet_for=5.0, size=size))
+    condition = (
+        Condition.STALLED if any(rank.process.alive for rank in ranks) else Condition.FINISHED
+    )
+    return Snapshot(
+        (World(0, size, tuple(ranks), condition),),
+        sources={FILE: source_of(body)},
+        folder="/project",
+    )
+
+
+def changed(snapshot, number, change):
+    """The snapshot with one rank replaced by `change(rank)`, or left out if that is None."""
+    (world,) = snapshot.worlds
+    ranks = (change(rank) if rank.number == number else rank for rank in world.ranks)
+    return replace(snapshot, worlds=(replace(world, ranks=tuple(filter(None, ranks))),))
+
+
+def with_process(rank, **fields):
+    return replace(rank, process=replace(rank.process, **fields))
+
+
+def with_thread(rank, **fields):
+    return with_process(rank, threads=(replace(rank.process.threads[0], **fields),))
+
+
+def with_last_event(rank, **fields):
+    return replace(rank, events=(*rank.events[:-1], replace(rank.events[-1], **fields)))
+
+
+def findings(snapshot):
+    return diagnose(snapshot, snapshot.worlds[0])

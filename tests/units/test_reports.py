@@ -1,0 +1,100 @@
+import io
+import json
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from tests.snapshots.test_partings import CASES
+from tests.support.snapshots import findings, stalled
+from tools import cause_pages
+from whyhang.model import words
+from whyhang.model.finding import Outcome, Report
+from whyhang.report import json as json_report
+from whyhang.report.terminal import Terminal
+from whyhang.watcher.notices import Notices
+
+
+def shown(finding):
+    stream = io.StringIO()
+    Terminal(stream).show(finding)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    "name", ["a flag that a returned method set", "a shorter loader", "a ring of sends"]
+)
+def test_the_terminal_report_reads_as_it_should(name, snapshot):
+    assert shown(findings(stalled(CASES[name][-1]))[0]) == snapshot
+
+
+def test_the_users_text_stays_text_and_the_underline_stays_under_it():
+    body = "dist.barrier()\nif '[bold]\x1b[2J漢\t' and rank == 0: dist.barrier()\ndist.all_reduce()"
+    lines = shown(findings(stalled(body))[0]).split("\n")
+    source = next(at for at, line in enumerate(lines) if "[bold]" in line)
+    assert "\x1b" not in "".join(lines)
+    assert lines[source].index("'") == lines[source + 1].index("^")
+    assert lines[source + 1].count("^") == lines[source].index(":") - lines[source].index("'") + 1
+
+
+def test_the_json_has_the_contracts_fields_and_a_fix_that_reads_whole():
+    (finding,) = findings(stalled(CASES["the majority leaves and is still to blame"][-1]))
+    report = json.loads(
+        json_report.render(Report(ranks=3, outcome=Outcome.ENDED, findings=(finding,)))
+    )
+    (fields,) = report.pop("findings")
+    assert report == {"schema": 1, "ranks": 3, "outcome": "ended", "job_status": None}
+    expected = {
+        "kind": "divergent-branch",
+        "severity": "error",
+        "blame": "code",
+        "proven": True,
+        "world": 0,
+        "culprits": [0, 2],
+    }
+    assert expected.items() <= fields.items()
+    assert (fields["cause"]["file"], fields["cause"]["line"]) == ("train.py", finding.cause.line)
+    assert "dist.all_reduce(agreed" in fields["fix"]
+    assert fields["evidence"]["why"] in " ".join(shown(finding).split())
+
+
+def test_a_finding_without_proof_says_so_in_its_headline():
+    finding = replace(findings(stalled(CASES["a ring of sends"][-1]))[0], proven=False)
+    assert "error[wait-cycle] (not proven): " in shown(finding)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "text"),
+    [
+        ([1], "rank 1"),
+        ([2, 0], "ranks 0, 2"),
+        ([0, 1, 2, 4, 5], "ranks 0-2, 4, 5"),
+        (range(0, 4000, 2), "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 1,992 more"),
+    ],
+)
+def test_any_number_of_ranks_is_a_short_phrase(numbers, text):
+    assert words.ranks(numbers) == text
+
+
+def test_a_wait_that_once_ended_by_itself_is_announced_again_only_when_far_longer():
+    class Silent:
+        def of(self, world):
+            return []
+
+        record = say = lambda *_: None
+
+    notices = Notices(Silent(), after=60)
+    assert not notices.is_due(0, "checkpoint", 59)
+    assert notices.is_due(0, "checkpoint", 60)
+    notices.post(0, "checkpoint", 60)
+    assert not notices.is_due(0, "checkpoint", 80)
+    notices.withdraw(0)
+    assert [
+        notices.is_due(0, place, seconds)
+        for place, seconds in (("checkpoint", 200), ("checkpoint", 240), ("elsewhere", 60))
+    ] == [False, True, True]
+
+
+def test_the_cause_pages_are_those_that_the_causes_give():
+    pages = {path.name: path.read_text() for path in Path(cause_pages.FOLDER).glob("*.md")}
+    assert pages == cause_pages.pages(), "run `make docs`"
