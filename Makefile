@@ -1,0 +1,36 @@
+# Needs only Python 3.10 or later. Everything is installed into .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test test-versions lint docs accuracy
+
+demo: .venv/has-whyhang
+	$(BIN)/whyhang demo
+
+test: .venv/has-test
+	$(BIN)/pytest -q
+
+test-versions: .venv/has-test
+	tools/test_versions.sh
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/has-whyhang
+	$(BIN)/python -m tools.cause_pages
+
+accuracy: .venv/has-test
+	$(BIN)/python -m benchmarks.accuracy
+
+.venv/has-whyhang: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q '$(TORCH)' -e .
+	touch $@
+
+.venv/has-test .venv/has-lint: .venv/has-%: .venv/has-whyhang
+	$(BIN)/pip install -q '$(TORCH)' -e '.[$*]'
+	touch $@

@@ -1,0 +1,64 @@
+"""Writes docs/causes from the docstrings of the causes. Run it with `make docs`."""
+
+import inspect
+from pathlib import Path
+
+from whyhang.diagnose import verdict
+from whyhang.diagnose.causes import not_watched, unsynced_gradients
+
+FOLDER = Path(__file__).parent.parent / "docs" / "causes"
+_NOTICE = "<!-- Made from the cause's docstring by `make docs`. -->"
+_INDEX = """\
+# Causes
+
+{notice}
+
+whyhang tries the causes in this order and reports the first that fits, so the ranks that merely wait
+are evidence and not findings. The last two are warnings.
+
+| kind | what happened |
+|---|---|
+{rows}
+
+In each page's example, the `-` lines have the fault and the `+` lines mend it. The tests run both
+versions on two ranks. The examples assume the usual imports, `rank`, a DDP `model` with its
+`optimizer`, and a `train_step(batch)` that runs forward, backward and the step, and returns a number
+that depends on the batch.
+"""
+
+
+def causes():
+    """By kind. A second file for one kind, as for partings inside a framework, adds to its page."""
+    found = {}
+    for cause in (*verdict.CAUSES, unsynced_gradients, not_watched):
+        found.setdefault(cause.KIND.value, []).append(inspect.getdoc(cause))
+    return found
+
+
+def example(kind):
+    """The faulty and the mended version of the cause's example, if it has one."""
+    _, fence, rest = causes()[kind][0].partition("```diff\n")
+    if not fence:
+        return None
+    lines = rest.partition("```")[0].splitlines()
+    return tuple(
+        "".join(f"{line[2:]}\n" for line in lines if line[:1] != dropped) for dropped in "+-"
+    )
+
+
+def pages():
+    rows = (
+        f"| [`{kind}`]({kind}.md) | {texts[0].splitlines()[0]} |"
+        for kind, texts in causes().items()
+    )
+    made = {
+        f"{kind}.md": "\n\n".join((f"# {kind}", _NOTICE, *texts)) + "\n"
+        for kind, texts in causes().items()
+    }
+    return made | {"README.md": _INDEX.format(notice=_NOTICE, rows="\n".join(rows))}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, text in pages().items():
+        (FOLDER / name).write_text(text)
