@@ -32,6 +32,7 @@ class Deed(Enum):
     EXTRA_CALL = auto()
     SKIPPED = auto()
     CAUGHT = auto()
+    NO_GRADIENTS = auto()  # ran backward, but so that DDP averaged nothing
     OTHER_CALL = auto()  # both ways make calls, so neither rank is to blame for taking its own
 
 

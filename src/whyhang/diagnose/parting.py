@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.diagnose import pipelines
+from whyhang.diagnose import inferred
 from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import History, Segment, divergences
@@ -29,7 +29,7 @@ class Parting:
 
 
 def find(job: Job) -> Parting | None:
-    if job.mismatch is None and (fork := pipelines.find(job)):
+    if job.mismatch is None and (fork := inferred.in_pipeline(job)):
         return Parting(fork, (fork.culprit.rank,), (fork.other.rank,))
     forks = None
     for lane, position in _conflicts(job):
@@ -73,16 +73,23 @@ class _Search:
     def at(self, position: int) -> Parting | None:
         """A skipped call can pair wrongly for a long time, so the place of the stall may be innocent."""
         here = self._explain(position, position)
-        if here and here.fork.seen and here.fork.trail and self._are_in_step(position - 1):
+        is_plain = here and here.fork.seen and (here.fork.trail or here.fork.deed is Deed.RAN_OUT)
+        if is_plain and self._are_in_step(position - 1):
             return here
-        if (
-            here
-            and here.fork.deed is Deed.RAN_OUT
-            and here.fork.seen
-            and self._are_in_step(position - 1)
-        ):
-            return here
-        return self._look_back(position) or here
+        return self._look_back(position) or self._beyond_the_journal(position - 1) or here
+
+    def _beyond_the_journal(self, position: int) -> Parting | None:
+        batches = {n: b for n, h in self._histories.items() if (b := h.batch_at(position))}
+        is_whole = all(history.segment(0) for history in self._histories.values())
+        if is_whole or self._are_in_step(position) or len({b.stack for b in batches.values()}) > 1:
+            return None
+        fewest = min(batch.batch for batch in batches.values())
+        behind = tuple(number for number, batch in batches.items() if batch.batch == fewest)
+        ahead = tuple(number for number in batches if number not in behind)
+        segment = self._histories[behind[0]].segment(position)
+        call = segment and segment[-1].event
+        fork = inferred.skipped_long_ago(self._job, ahead[0], behind[0], call) if call else None
+        return fork and Parting(fork, ahead, behind)
 
     def _look_back(self, stall: int) -> Parting | None:
         tried: set[frozenset[Segment]] = set()
@@ -157,7 +164,8 @@ class _Search:
         if min(map(len, unbatched)) > 1:
             hops += itertools.islice(divergences(*unbatched), _MOST_DIVERGENCES)
         for mine, theirs in hops:
-            fork = self._forks.best(Walker(one, mine), Walker(other, theirs))
+            walkers = Walker(one, mine), Walker(other, theirs)
+            fork = inferred.silent_backward(self._job, *walkers) or self._forks.best(*walkers)
             if fork and not self._may_yet_call(fork):
                 yield fork
 

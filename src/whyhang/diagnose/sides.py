@@ -50,7 +50,9 @@ def value_rows(
         Row(name, tuple(_cell([r[name] for r in side if name in r]) for side in read))
         for name in names
     ]
-    return [row for row in rows if row.label != "rank"][:_MOST_VALUES]
+    counts = point.node.role is Role.LOOP or "len(" in ast.unparse(test)
+    telling = (row for row in rows if counts or not row.label.startswith("len("))
+    return [row for row in telling if row.label != "rank"][:_MOST_VALUES]
 
 
 def slip_note(job: Job, parting: Parting) -> tuple[str, ...]:

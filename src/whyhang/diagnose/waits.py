@@ -157,7 +157,8 @@ class Waits:
                 slot.events[other].state in _UNDER_WAY and not self._ranks[other].process.alive
             )
             if call.lane.blocks_host:
-                is_lost = died_in_it and self._ranks[number].process.alive
+                has_failed = number in slot.events and slot.events[number].state is State.FAILED
+                is_lost = died_in_it and (has_failed or self._ranks[number].process.alive)
             else:  # a device runs its calls in order, so none completes behind a mismatch
                 is_lost = theirs.digest != call.digest
             if is_lost or wire(theirs) != wire(call):

@@ -192,14 +192,20 @@ class Lookout:
     def _settle(self, world: World) -> World:
         self._settled.add(world.index)
         self._silent.pop(world.index, None)
-        self._notices.supersede(world.index)
+        noticed = self._verdicts.of(world.index) if self._notices.supersede(world.index) else []
         self._record(world)
+        if noticed and not self._verdicts.has_error(world.index):
+            self._verdicts.record(world.index, noticed)  # the crash has wiped out the evidence
+        self._silence.progress()
         return world
 
     def _record(self, world: World) -> None:
         if world is _NOBODY and not self._roster.worlds and not self._observer.sees_everything():
             self._record_unwatched()
             return
+        last = len(self._roster.worlds) - 1
+        if world is _NOBODY and last >= 0 and self._verdicts.has_error(last):
+            return  # a launcher that lingers after that is only its effect
         snapshot = self._observer.full_snapshot(world)
         findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
         shown = {

@@ -49,5 +49,6 @@ class Notices:
                 f"the job has moved on after {lasted}; the notice above is withdrawn"
             )
 
-    def supersede(self, world: int) -> None:
-        self._standing.pop(world, None)
+    def supersede(self, world: int) -> bool:
+        """Tells whether a notice was standing."""
+        return self._standing.pop(world, None) is not None

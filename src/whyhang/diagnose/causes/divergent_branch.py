@@ -58,7 +58,7 @@ def _at_the_branch(job: Case, parting: Parting) -> Finding:
     label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
     values = sides.value_rows(job, point, fork.trail, edges)
     reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
-    remedy = _move_out(job, parting) if fork.deed is Deed.EXTRA_CALL else agreement.agree(job, fork)
+    remedy = _remedy(job, parting)
     guess = (
         () if fork.seen else ("the branch is inferred from the source and the ranks' last calls",)
     )
@@ -87,6 +87,8 @@ def _summary(job: Case, parting: Parting) -> str:
         return f"{culprits} left {_loop_name(fork)} while {others} kept going"
     if fork.deed is Deed.EXTRA_CALL:
         return f"only {culprits} got to {describe.next_call(job, fork.culprit)}, which needs {others} too"
+    if fork.deed is Deed.NO_GRADIENTS:
+        return f"backward averaged the gradients on {others}, but not on {culprits}"
     if fork.deed is Deed.SKIPPED:
         return f"{culprits} skipped {describe.next_call(job, fork.other)}, which {others} ran"
     return f"{culprits} and {others} took different branches, whose collectives do not pair"
@@ -107,6 +109,17 @@ def _loop_name(fork: Fork) -> str:
     ):
         return f"the `{loop.target.id}` loop"
     return f"the loop at line {loop.lineno}"
+
+
+def _remedy(job: Case, parting: Parting) -> Remedy:
+    if parting.fork.deed is Deed.EXTRA_CALL:
+        return _move_out(job, parting)
+    if parting.fork.deed is Deed.NO_GRADIENTS:
+        return Remedy(
+            "enter `no_sync` in the same steps on every rank, and let every loss depend on the "
+            "model: where a rank has nothing to learn from, use `output.sum() * 0`, not a constant"
+        )
+    return agreement.agree(job, parting.fork)
 
 
 def _move_out(job: Case, parting: Parting) -> Remedy:

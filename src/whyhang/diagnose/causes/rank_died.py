@@ -27,7 +27,7 @@ KIND = Kind.RANK_DIED
 def find(job: Case) -> Finding | None:
     if not job.in_trouble:
         return None
-    dead = _needed_and_gone(job)
+    dead = _needed_and_gone(job) or _brought_down_the_rest(job)
     if not dead:
         return None
     # A launcher ends the others when one dies, so those with an error of their own come first.
@@ -68,6 +68,15 @@ def _needed_and_gone(job: Case) -> dict[int, Rank]:
     }  # fmt: skip
     roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
     return {number: job.ranks[number] for number in sorted(roots)}
+
+
+def _brought_down_the_rest(job: Case) -> dict[int, Rank]:
+    """A launcher may kill the others before they have got to a call that needs the dead one."""
+    raised = {number: rank for number, rank in job.ranks.items() if rank.process.fatal}
+    rest = [rank.process for number, rank in job.ranks.items() if number not in raised]
+    is_own_fault = not any(e.state.is_failure and e.call for r in raised.values() for e in r.events)
+    were_killed = bool(rest) and all(process.has_died for process in rest)
+    return raised if were_killed and is_own_fault else {}
 
 
 def _fate(process: Process) -> str:

@@ -1,0 +1,122 @@
+"""Partings that no comparison of two ranks' routes can show.
+
+The journal tells what one rank left out. The question is then put to the source alone: which branch,
+on a value that differs by rank, can have kept that rank from it?
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+
+from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.segments import Hop, Mark
+from whyhang.diagnose.waits import is_gone
+from whyhang.model.code import user_frames
+from whyhang.model.events import Act, Event, State
+from whyhang.source.flow import Role
+from whyhang.source.knowledge import Origin
+from whyhang.source.locate import Path, Point
+from whyhang.source.origins import trace_branch
+
+
+def in_pipeline(job: Job) -> Fork | None:
+    """A stage has gone on without one more send or receive. Stages run different code by design."""
+    for waiter, wait in job.waits.items() if job.in_trouble else ():
+        peer = wait.call.peer
+        if not (wait.call.lane.is_pairwise and wait.needs == {peer} and _has_gone_on(job, peer)):
+            continue
+        messages = [
+            event
+            for event in job.ranks[peer].events
+            if event.call and event.call.lane.is_pairwise
+            if event.call.peer == waiter and event.call.op != wait.call.op
+        ]
+        if not messages:
+            continue
+        culprit, other = _standing_at(peer, messages[-1]), _standing_at(waiter, wait.event)
+        forks = list(_keeping_from(job, job.locate(messages[-1].stack), culprit, other))
+        batches = _shortfall(job, peer, waiter)
+        if batches is None:
+            forks.sort(key=lambda fork: fork.deed is Deed.RAN_OUT)
+        elif loops := [fork for fork in forks if fork.deed is Deed.RAN_OUT]:
+            return replace(loops[-1], seen=True, batches=batches)
+        if forks:
+            return forks[0]
+    return None
+
+
+def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | None:
+    """Two ranks made one call at different batches, and the journal no longer shows since when."""
+    culprit, other = _standing_at(ahead, call), _standing_at(behind, call)
+    forks = _keeping_from(job, job.locate(call.stack), culprit, other)
+    return next((fork for fork in forks if fork.deed is Deed.SKIPPED), None)
+
+
+def silent_backward(job: Job, one: Walker, other: Walker) -> Fork | None:
+    """Both ranks ran one backward, which averaged the gradients on only one of them."""
+    if one.hop[0] != other.hop[0] or _reduces(one.hop) == _reduces(other.hop):
+        return None
+    culprit, innocent = (other, one) if _reduces(one.hop) else (one, other)
+    for function in job.project.functions:
+        for part in filter(_keeps_gradients_local, function.parts):
+            for branch, edge in function.flow.guards(function.node_of(part)):
+                if branch.role is Role.TEST and (
+                    trail := trace_branch(job.project, branch, function)
+                ):
+                    path = (Point(function, branch),)
+                    return Fork(path, Deed.NO_GRADIENTS, culprit, innocent, edge, trail)
+    return None
+
+
+def _reduces(hop: Hop) -> bool:
+    start, end = hop
+    is_inside = user_frames(start.stack) == user_frames(end.stack)
+    return start.act is Act.BACKWARD and end.act is Act.CALL and is_inside
+
+
+def _keeps_gradients_local(part: ast.AST) -> bool:
+    """`no_sync`, or a tensor that can stand in for a loss without depending on the model."""
+    if isinstance(part, ast.Call):
+        return any(keyword.arg == "requires_grad" for keyword in part.keywords)
+    return isinstance(part, ast.Attribute) and part.attr in ("no_sync", "requires_grad_")
+
+
+def _standing_at(rank: int, event: Event) -> Walker:
+    return Walker(rank, (Mark.of(event), Mark.of(event)))
+
+
+def _has_gone_on(job: Job, number: int) -> bool:
+    if number in job.waits:
+        return not job.waits[number].call.lane.is_pairwise
+    rank = job.ranks.get(number)
+    return rank is not None and is_gone(rank) and not rank.process.has_died
+
+
+def _keeping_from(job: Job, path: Path, culprit: Walker, other: Walker) -> Iterator[Fork]:
+    """The branches that the path is under. A test on the rank only gives each rank its part."""
+    for depth, point in enumerate(path):
+        for branch, edge in point.function.flow.guards(point.node):
+            trail = trace_branch(job.project, branch, point.function)
+            if trail is None or trail.origin is Origin.RANK:
+                continue
+            at = (*path[:depth], Point(point.function, branch))
+            if branch.role is Role.LOOP:
+                yield Fork(at, Deed.RAN_OUT, culprit, other, 1 - edge, trail)
+            else:
+                jump = jump_on(at[-1], 1 - edge)
+                deed = Deed.LEFT_LOOP if isinstance(jump, ast.Break) else Deed.SKIPPED
+                yield Fork(at, deed, culprit, other, 1 - edge, trail, jump=jump)
+
+
+def _shortfall(job: Job, culprit: int, other: int) -> int | None:
+    """The batches that the culprit's loader gave, if it ran out before the other's."""
+    ended, going = (
+        next((e for e in reversed(job.ranks[n].events) if e.act is Act.BATCH), None)
+        for n in (culprit, other)
+    )
+    if not (ended and going and (ended.state, going.state) == (State.EXHAUSTED, State.DONE)):
+        return None
+    return ended.batch - 1 if going.batch >= ended.batch else None
