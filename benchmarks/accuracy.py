@@ -19,7 +19,7 @@ def run(files, ranks, *flags):
 
 
 def score(program):
-    """The result for the fault if its verdict is wrong, and for the twin if that is not left alone."""
+    """The fault's result if its verdict is wrong, and the twin's if it is not left alone."""
     # The long timeout only keeps a missing proof from hanging the benchmark, and counts as a miss.
     faulty = run(program.faulty, program.ranks, "--timeout", "30" if program.provable else "3")
     healthy = run(program.healthy, program.ranks)
@@ -39,12 +39,14 @@ def main():
         miss, alarm = score(program)
         right, accused = right + (miss is None), accused + (alarm is not None)
         print(
-            f"{'MISS' if miss or alarm else 'ok  '} {seed:4} {program.fault}, {program.ranks} ranks, {program.layout}",
+            f"{'MISS' if miss or alarm else 'ok  '} {seed:4} {program.fault}, {program.ranks} "
+            f"ranks, {program.layout}",
             flush=True,
         )
         for result in filter(None, (miss, alarm)):
             print(
-                f"expected {program.kinds} {program.culprits} {sorted(program.causes)}\n{result.stderr[-3000:]}",
+                f"expected {program.kinds} {program.culprits} {sorted(program.causes)}\n"
+                f"{result.stderr[-3000:]}",
                 flush=True,
             )
     print(f"{right} of {options.count} faults right; {accused} healthy twins accused or harmed")

@@ -1,8 +1,8 @@
 """Seeded training programs. Each is healthy as generated, and has a twin with one fault.
 
-A program is a set of parts (data, model, step, epoch's end, ...) laid out as one function, as helpers,
-as a class or over several files, with innocent branches on the rank strewn about. A fault replaces a
-part or two. Lines that a right verdict may name end in `# cause`.
+A program is a set of parts (data, model, step, epoch's end, ...) laid out as one function, as
+helpers, as a class or over several files, with innocent branches on the rank strewn about. A fault
+replaces a part or two. Lines that a right verdict may name end in `# cause`.
 """
 
 import random
@@ -50,7 +50,7 @@ class Program:
 
 @dataclass
 class Draft:
-    """The parts. A line that begins with `-` is in the faulty program only, `+` in the healthy one."""
+    """The parts. A `-` line is in the faulty program only, and a `+` line in the healthy one."""
 
     rng: random.Random
     ranks: int
@@ -138,7 +138,12 @@ def call_on_one_rank(draft):
     else:
         draft.add(
             "helpers",
-            f"def publish(epoch, world):\n-     if dist.get_rank() != 0:{CAUSE}\n-         return{CAUSE}\n    {call}",
+            (
+                "def publish(epoch, world):\n"
+                f"-     if dist.get_rank() != 0:{CAUSE}\n"
+                f"-         return{CAUSE}\n"
+                f"    {call}"
+            ),
         )
         draft.add("epoch_end", "publish(epoch, world)")
 
@@ -154,7 +159,10 @@ def stop_on_one_rank(draft):
 def time_limit(draft):
     draft.add(
         "setup",
-        f"started = time.monotonic()\nhead_start = torch.eye(world)[{draft.culprit}, rank].item() * 1e4",
+        (
+            "started = time.monotonic()\n"
+            f"head_start = torch.eye(world)[{draft.culprit}, rank].item() * 1e4"
+        ),
     )
     draft.add(
         "epoch_end",
@@ -170,7 +178,8 @@ def uneven_shards(draft):
     draft.kinds = ("uneven-inputs",)
     draft.add("data", f"sizes = [20] * world\n- sizes[{draft.culprit}] -= {draft.pick(4, 8)}")
     draft.parts["loader"] = (
-        "loader = DataLoader(TensorDataset(x[rank::world][: sizes[rank]], y[rank::world][: sizes[rank]]), 4)\n"
+        "loader = DataLoader(TensorDataset(x[rank::world][: sizes[rank]], y[rank::world][: "
+        "sizes[rank]]), 4)\n"
     )
     draft.parts["loop_mark"] = CAUSE
 
@@ -197,7 +206,11 @@ def unused_head(draft):
     )
     draft.parts["forward"] = draft.pick(
         f"if inputs.any():{CAUSE}\n    output = output + self.extra(inputs)\n",
-        f"if not inputs.any():{CAUSE}\n    return output{CAUSE}\noutput = output + self.extra(inputs)\n",
+        (
+            f"if not inputs.any():{CAUSE}\n"
+            f"    return output{CAUSE}\n"
+            "output = output + self.extra(inputs)\n"
+        ),
     )
 
 
@@ -206,7 +219,11 @@ def caught_error(draft):
     draft.poison(0)
     draft.add(
         "helpers",
-        f"def normalise(tensor):\n-     return tensor * (1 / tensor.abs().sum().item()){CAUSE}\n+     return tensor",
+        (
+            "def normalise(tensor):\n"
+            f"-     return tensor * (1 / tensor.abs().sum().item()){CAUSE}\n"
+            "+     return tensor"
+        ),
     )
     caught = draft.pick("ZeroDivisionError", "Exception")
     draft.add(
@@ -281,7 +298,13 @@ def _innocents(draft):
     options = [
         (
             "setup",
-            f"if not ({main()}):\n    dist.barrier()\ncache = x.sum()\nif {main()}:\n    dist.barrier()",
+            (
+                f"if not ({main()}):\n"
+                "    dist.barrier()\n"
+                "cache = x.sum()\n"
+                f"if {main()}:\n"
+                "    dist.barrier()"
+            ),
         ),
         ("before_forward", "if inputs.mean() > 0:\n    inputs = inputs * 0.9"),
         ("after_step", f"if {main()} and step % 2 == 0:\n    print(epoch, step, loss.item())"),
@@ -292,7 +315,12 @@ def _innocents(draft):
         ),
         (
             "epoch_end",
-            f"if {main()}:\n    dist.broadcast(torch.ones(2), 0)\nelse:\n    dist.broadcast(torch.zeros(2), 0)",
+            (
+                f"if {main()}:\n"
+                "    dist.broadcast(torch.ones(2), 0)\n"
+                "else:\n"
+                "    dist.broadcast(torch.zeros(2), 0)"
+            ),
         ),
         ("epoch_end", f"if {main()}:\n    validate(model, held_out_loader)"),
         ("epoch_end", "for sample in DataLoader(held_out[: 1 + rank]):\n    sample.sum()"),
@@ -397,7 +425,10 @@ _DEFAULTS = {
     "forward": "output = output + self.extra(inputs)\n",
     "wrap": "model = DDP(Net())\n",
     "block": "contextlib.nullcontext()",
-    "loader": "dataset = TensorDataset(x, y)\nloader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset, shuffle=False))\n",
+    "loader": (
+        "dataset = TensorDataset(x, y)\n"
+        "loader = DataLoader(dataset, 4, sampler=DistributedSampler(dataset, shuffle=False))\n"
+    ),
     "run": "train()\n",
 }
 

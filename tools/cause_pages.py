@@ -13,8 +13,8 @@ _INDEX = """\
 
 {notice}
 
-whyhang tries the causes in this order and reports the first that fits, so the ranks that merely wait
-are evidence and not findings. The last two are warnings.
+whyhang tries the causes in this order and reports the first that fits, so the ranks that merely
+wait are evidence and not findings. The last two are warnings.
 
 | kind | what happened |
 |---|---|
@@ -22,8 +22,8 @@ are evidence and not findings. The last two are warnings.
 
 In each page's example, the `-` lines have the fault and the `+` lines mend it. The tests run both
 versions on two ranks. The examples assume the usual imports, `rank`, a DDP `model` with its
-`optimizer`, and a `train_step(batch)` that runs forward, backward and the step, and returns a number
-that depends on the batch.
+`optimizer`, and a `train_step(batch)` that runs forward, backward and the step, and returns a
+number that depends on the batch.
 """
 
 

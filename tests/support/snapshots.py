@@ -93,9 +93,10 @@ class Recorder:
             recv=lambda tensor, src: self.call("recv", tensor, src),
         )
         torch = SimpleNamespace(distributed=dist, DataLoader=self.loader)
-        importer = lambda name, *rest: (
-            torch if name.startswith("torch") else __import__(name, *rest)
-        )
+
+        def importer(name, *rest):
+            return torch if name.startswith("torch") else __import__(name, *rest)
+
         with contextlib.suppress(SystemExit):
             exec(
                 compile(source, FILE, "exec"),

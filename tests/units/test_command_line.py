@@ -76,7 +76,10 @@ def test_streams_and_status_are_the_jobs_own(jobs, ending, status):
 
 
 def test_signals_are_passed_on_and_the_jobs_dispositions_are_as_bare(jobs):
-    waits = "trap 'exit 5' USR1; grep -E 'Sig(Blk|Ign)' /proc/self/status; echo ready; while :; do sleep 0.1; done"
+    waits = (
+        "trap 'exit 5' USR1; grep -E 'Sig(Blk|Ign)' /proc/self/status; echo ready; while :; do "
+        "sleep 0.1; done"
+    )
     process = jobs.start(["sh", "-c", waits])
     seen = read_until(process.stdout, "ready")
     process.send_signal(signal.SIGUSR1)
@@ -116,7 +119,10 @@ def test_the_command_starts_without_importing_torch(tmp_path):
 
 
 def test_the_demo_says_how_to_get_torch():
-    code = "import sys; sys.modules['torch'] = None; sys.argv[1:] = ['demo']; from whyhang.cli import main; main()"
+    code = (
+        "import sys; sys.modules['torch'] = None; sys.argv[1:] = ['demo']; from whyhang.cli "
+        "import main; main()"
+    )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "pip install torch" in result.stderr

@@ -26,8 +26,8 @@ def demo() -> int:
     """
     if importlib.util.find_spec("torch") is None:
         raise click.UsageError(
-            f"the demo trains a small model, so it needs torch: run `{sys.executable} -m pip install torch`, "
-            "or with pipx `pipx inject whyhang torch`"
+            f"the demo trains a small model, so it needs torch: run `{sys.executable} -m pip "
+            "install torch`, or with pipx `pipx inject whyhang torch`"
         )
     from whyhang.source import edits
 

@@ -61,7 +61,8 @@ def run(timeout: float | None, keep: bool, out: Path | None, command: tuple[str,
     """
     if not command:
         raise click.UsageError(
-            "nothing to run; put the job's command after `--`, as in `whyhang run -- torchrun train.py`"
+            "nothing to run; put the job's command after `--`, as in `whyhang run -- torchrun "
+            "train.py`"
         )
     return watch_command(command, out, timeout=timeout, keep=keep)[1]
 
@@ -103,7 +104,10 @@ def _why_not_runnable(program: str) -> str:
         return f"{program} is a folder; name the program to run"
     if os.path.exists(program):
         interpreter = "python" if program.endswith(".py") else "bash"
-        return f"{program} is not a command; put its interpreter first, as in `whyhang run -- {interpreter} {program}`"
+        return (
+            f"{program} is not a command; put its interpreter first, as in `whyhang run -- "
+            f"{interpreter} {program}`"
+        )
     if "=" in program:
         return "a variable cannot be set after `--`; put NAME=VALUE before `whyhang`"
     if " " in program:

@@ -1,4 +1,4 @@
-"""Fits a line on three ranks, once for each learning rate, and stops early when it is good enough."""
+"""Fits a line on three ranks, once for each learning rate, with early stopping."""
 
 import multiprocessing
 import tempfile

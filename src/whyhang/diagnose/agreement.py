@@ -1,4 +1,4 @@
-"""Writes the fix for a branch on a value that differs by rank: the ranks agree before they decide."""
+"""Writes the fix for a branch on a value that differs by rank: agree before deciding."""
 
 from __future__ import annotations
 

@@ -30,7 +30,8 @@ _LONGEST_QUOTE = 48
 _LONGEST_LINE = 240
 _MOST_COLUMNS = 4
 _DDP = "torch/nn/parallel/distributed.py"
-# What a call that the user never wrote is for, by a library function on its stack. First match wins.
+# What a call that the user never wrote is for, by a library function on its stack. First match
+# wins.
 _PURPOSES = (
     ("torch/distributed/algorithms/join.py", "__exit__", "join standing in"),
     (_DDP, "_sync_module_buffers", "buffers"),

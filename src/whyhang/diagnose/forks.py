@@ -84,7 +84,8 @@ class Forks:
         if len(legs) < 2:
             return
         yield from self._along(one, other, *legs)
-        # A point that one rank passed in silence, the other may have passed too, and come round to again.
+        # A point that one rank passed in silence, the other may have passed too, and come round to
+        # again.
         for near, far in (legs, legs[::-1]):
             route = self._route(far)
             if route and near.end in route.passed and near.end != near.start:
@@ -268,7 +269,7 @@ class Forks:
 
 
 def _first_turn(mark: Mark) -> int | None:
-    """A wrapper around a loader may read ahead, so only a plain loop is sure to follow its batches."""
+    """A loader's wrapper may read ahead, so only a plain loop is sure to follow its batches."""
     is_plain = all(frame.is_in("tqdm/") for frame in below_user(mark.stack))
     if mark.event is None or mark.act is not Act.BATCH or not is_plain:
         return None

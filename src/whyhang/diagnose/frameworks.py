@@ -28,20 +28,28 @@ _LIGHTNING = Framework(
 _TRANSFORMERS = Framework(
     ("transformers/trainer",),
     find_unused="`TrainingArguments(ddp_find_unused_parameters=True)`",
-    agree="set `control`'s flags alike on every process. Callbacks run on all of them, so drop any test "
-    "on `is_world_process_zero`, and share a value that differs:\n"
-    "    flag = torch.tensor(int(condition), device=args.device)\n"
-    "    torch.distributed.all_reduce(flag)",
-    even_batches="set `TrainingArguments(max_steps=N)` to what the smallest share of the data allows",
+    agree=(
+        "set `control`'s flags alike on every process. Callbacks run on all of them, so drop any "
+        "test on `is_world_process_zero`, and share a value that differs:\n"
+        "    flag = torch.tensor(int(condition), device=args.device)\n"
+        "    torch.distributed.all_reduce(flag)"
+    ),
+    even_batches=(
+        "set `TrainingArguments(max_steps=N)` to what the smallest share of the data allows"
+    ),
     on_every_rank="The Trainer sees to it that only the main process writes",
 )
 _ACCELERATE = Framework(
     ("accelerate/",),
-    find_unused="`Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])`",
+    find_unused=(
+        "`Accelerator(kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)])`"
+    ),
     agree="let any process raise a flag that all of them read:\n"
     "    if condition:\n        accelerator.set_trigger()\n    if accelerator.check_trigger(): ...",
-    even_batches="pass the loader through `accelerator.prepare` with `even_batches=True`, or loop inside "
-    "`with accelerator.join_uneven_inputs([model]):`",
+    even_batches=(
+        "pass the loader through `accelerator.prepare` with `even_batches=True`, or loop inside "
+        "`with accelerator.join_uneven_inputs([model]):`"
+    ),
     on_every_rank="Keep `accelerator.is_main_process` for what is done with the result",
 )
 

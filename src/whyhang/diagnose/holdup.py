@@ -24,14 +24,25 @@ _DOING = {
     Activity.UNKNOWN: "does not return",
 }
 _FIXES = {
-    Activity.RUNNING: "if this is a loop, check that its condition can change; if it is only slow, share the "
-    "work among the ranks, or do it before init_process_group",
-    Activity.SLEEPING: "check that what it waits for can still happen, and give the wait a deadline after which it raises",
-    Activity.LOCK: "check that whatever should release it does so on every path, errors included, and pass a "
-    "timeout, so that it raises where it now hangs",
-    Activity.CHANNEL: "check that the other end is alive and answers every request, and give the read a timeout",
+    Activity.RUNNING: (
+        "if this is a loop, check that its condition can change; if it is only slow, share the "
+        "work among the ranks, or do it before init_process_group"
+    ),
+    Activity.SLEEPING: (
+        "check that what it waits for can still happen, and give the wait a deadline after which "
+        "it raises"
+    ),
+    Activity.LOCK: (
+        "check that whatever should release it does so on every path, errors included, and pass "
+        "a timeout, so that it raises where it now hangs"
+    ),
+    Activity.CHANNEL: (
+        "check that the other end is alive and answers every request, and give the read a timeout"
+    ),
     Activity.CHILD: "find out why that process does not end, and wait for it with a timeout",
-    Activity.DISK: "check the mount that it reads from or writes to, for instance with `df` and `dmesg`",
+    Activity.DISK: (
+        "check the mount that it reads from or writes to, for instance with `df` and `dmesg`"
+    ),
     Activity.STOPPED: "find out what sent it SIGSTOP; `kill -CONT` lets it go on",
     Activity.TRACED: "let it go on from the debugger",
     Activity.UNKNOWN: "find out why this call does not return, and give it a timeout",
@@ -120,7 +131,10 @@ def _dead_helper(job: Job, process: Process, thread: Thread) -> Lead | None:
     unseen = ", which its Future keeps from being printed" if error.ended == "task" else ""
     return Lead(
         fix=_mend_helper(error, thread),
-        why=f"`{frame.function}`, in {whose}, died of {error.type}{unseen}; it is probably what this waits for",
+        why=(
+            f"`{frame.function}`, in {whose}, died of {error.type}{unseen}; it is probably what "
+            "this waits for"
+        ),
         excerpts=describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}"),
     )
 
@@ -132,7 +146,7 @@ def _mend_helper(error: Raised, thread: Thread) -> str:
     )
     if is_scaled and passes_through(thread.stack, "torch/autograd/graph.py"):
         fix += (
-            ". Under a GradScaler a gradient hook sees inf and NaN on the steps that overflow, so pass on "
-            "only the finite values: `grad[grad.isfinite()]`"
+            ". Under a GradScaler a gradient hook sees inf and NaN on the steps that overflow, "
+            "so pass on only the finite values: `grad[grad.isfinite()]`"
         )
     return fix

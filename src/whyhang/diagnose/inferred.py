@@ -1,7 +1,7 @@
 """Partings that no comparison of two ranks' routes can show.
 
-The journal tells what one rank left out. The question is then put to the source alone: which branch,
-on a value that differs by rank, can have kept that rank from it?
+The journal tells what one rank left out. The question is then put to the source alone: which
+branch, on a value that differs by rank, can have kept that rank from it?
 """
 
 from __future__ import annotations

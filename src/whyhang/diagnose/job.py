@@ -79,7 +79,7 @@ class Job:
 
     @cached_property
     def holdups(self) -> list[int]:
-        """The ranks that others wait for and that wait for nobody; all that do not wait, if none is."""
+        """The ranks that others wait for and that do not wait; failing those, all that do not."""
         free = [number for number in self.ranks if number not in self.waits]
         needed = {number for wait in self.waits.values() for number in wait.needs}
         return [number for number in free if number in needed] if needed else free

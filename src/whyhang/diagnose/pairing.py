@@ -90,7 +90,7 @@ class Pairing:
         return min(filter(None, firsts), key=lambda slot: slot.time, default=None)
 
     def is_orderly(self, lane: Lane) -> bool:
-        """False if the journal may not show the calls in the order in which the backend took them."""
+        """False if the journal's order of the calls may not be the backend's."""
         threads = {
             (rank, event.thread) for slot in self.slots(lane) for rank, event in slot.events.items()
         }
@@ -113,7 +113,7 @@ class Pairing:
         return None
 
     def _first_swap(self, lane: Lane) -> int | None:
-        """The first of a run of reductions that two ranks made from the same lines in different orders."""
+        """The first of a run of reductions that two ranks made in different orders."""
         for is_apart, run in itertools.groupby(self.slots(lane), key=_reduces_from_different_lines):
             slots = list(itertools.islice(run, _LONGEST_SWAP)) if is_apart else []
             for length in range(2, len(slots) + 1):

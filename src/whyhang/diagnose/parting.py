@@ -54,7 +54,8 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
     for wait in waits:
         lane = wait.call.lane
         if lane.carries is not Carries.COLLECTIVES:
-            # These have no history of their own, so the last call that the same ranks shared will do.
+            # These have no history of their own, so the last call that the same ranks shared will
+            # do.
             shared = [each for each in job.pairing.lanes if set(each.members) >= set(lane.members)]
             lane = min(shared, key=lambda each: (-len(each.members), each.index), default=lane)
         counts = [job.ranks[n].counts.get(lane, 0) for n in lane.members if n in job.ranks]
@@ -71,7 +72,7 @@ class _Search:
         self._histories = {number: History(job, number, lane) for number in members}
 
     def at(self, position: int) -> Parting | None:
-        """A skipped call can pair wrongly for a long time, so the place of the stall may be innocent."""
+        """A skipped call can pair wrongly for a long time, so the stall's place may be innocent."""
         here = self._explain(position, position)
         is_plain = here and here.fork.seen and (here.fork.trail or here.fork.deed is Deed.RAN_OUT)
         if is_plain and self._are_in_step(position - 1):
@@ -89,7 +90,7 @@ class _Search:
         segment = self._histories[behind[0]].segment(position)
         call = segment and segment[-1].event
         fork = inferred.skipped_long_ago(self._job, ahead[0], behind[0], call) if call else None
-        return fork and Parting(fork, ahead, behind)
+        return Parting(fork, ahead, behind) if fork else None
 
     def _look_back(self, stall: int) -> Parting | None:
         tried: set[frozenset[Segment]] = set()
@@ -170,7 +171,7 @@ class _Search:
                 yield fork
 
     def _may_yet_call(self, fork: Fork) -> bool:
-        """A rank that is still at work has skipped nothing: it may make the call from another line."""
+        """A rank that is still at work has skipped nothing: it may call from another line."""
         ranks = (self._job.ranks[walker.rank] for walker in (fork.culprit, fork.other))
         at_work = any(rank.number not in self._job.waits and not is_gone(rank) for rank in ranks)
         is_final = fork.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and fork.seen
@@ -179,7 +180,7 @@ class _Search:
     def _has_slipped(
         self, pair: tuple[Segment, Segment], ranks: tuple[int, int], position: int, stall: int
     ) -> bool:
-        """Calls from different lines pair up in healthy jobs too, but then neither rank makes both."""
+        """Calls from different lines pair in healthy jobs too, but then no rank makes both."""
         if any(
             passes_through(mark.stack, "torch/distributed/algorithms/join.py", "__exit__")
             for each in pair

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 
 from whyhang.diagnose import describe
 from whyhang.diagnose.job import Job
@@ -10,6 +11,7 @@ from whyhang.diagnose.parting import Parting
 from whyhang.model import words
 from whyhang.model.events import Act
 from whyhang.model.finding import Row, Table
+from whyhang.model.process import Values
 from whyhang.source import evaluate
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.locate import Point
@@ -27,24 +29,16 @@ def table(job: Job, parting: Parting, rows: list[Row]) -> Table:
 def value_rows(
     job: Job, point: Point, trail: Trail | None, sides: dict[int, tuple[int, ...]]
 ) -> list[Row]:
-    """The variables behind a branch. `sides` is the ranks that took each edge, in the columns' order."""
+    """The variables behind a branch. `sides` is the ranks that took each edge, by column."""
     test, function = point.node.test, point.function
     if test is None:
         return []
     nearby = [hop.syntax for hop in (trail.hops if trail else ()) if hop.function is function]
     expressions = [test, *(syntax for syntax in nearby if isinstance(syntax, ast.expr))]
-    read: list[list[dict[str, str]]] = []
-    for edge, ranks in sides.items():
-        known = [job.known(number, function) for number in ranks]
-        # Values that contradict the way a rank went are of a later turn, and would mislead.
-        fitting = [
-            each for each in known
-            if point.node.role is Role.LOOP or evaluate.truth(job.project, test, function, each) is not (edge != TAKEN)
-        ]  # fmt: skip
-        read.append([
-            {name: value for syntax in expressions for name, value in evaluate.readings(syntax, each.values).items()}
-            for each in fitting
-        ])  # fmt: skip
+    read = [
+        [_readings(expressions, values) for values in _fitting(job, point, edge, ranks)]
+        for edge, ranks in sides.items()
+    ]
     names = dict.fromkeys(name for side in read for readings in side for name in readings)
     rows = [
         Row(name, tuple(_cell([r[name] for r in side if name in r]) for side in read))
@@ -55,6 +49,19 @@ def value_rows(
     return [row for row in telling if row.label != "rank"][:_MOST_VALUES]
 
 
+def _fitting(job: Job, point: Point, edge: int, ranks: tuple[int, ...]) -> Iterator[Values]:
+    """Values that contradict the way a rank went are of a later turn, and would mislead."""
+    for number in ranks:
+        known, test = job.known(number, point.function), point.node.test
+        truth = evaluate.truth(job.project, test, point.function, known) if test else None
+        if point.node.role is Role.LOOP or truth is not (edge != TAKEN):
+            yield known.values
+
+
+def _readings(expressions: list[ast.expr], values: Values) -> dict[str, str]:
+    return dict(pair for each in expressions for pair in evaluate.readings(each, values).items())
+
+
 def slip_note(job: Job, parting: Parting) -> tuple[str, ...]:
     if not parting.calls_ago:
         return ()
@@ -62,7 +69,8 @@ def slip_note(job: Job, parting: Parting) -> tuple[str, ...]:
     when = f"at batch {last.batch}, " if last and last.act is Act.BATCH else ""
     earlier = words.amount(parting.calls_ago, "collective")
     return (
-        f"this happened {when}{earlier} before the ranks' calls stopped pairing; those paired calls from different steps",
+        f"this happened {when}{earlier} before the ranks' calls stopped pairing; those paired "
+        "calls from different steps",
     )
 
 

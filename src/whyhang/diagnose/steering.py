@@ -20,7 +20,7 @@ _FLAGS = ("should_stop", "should_training_stop", "should_epoch_stop", "should_te
 
 @dataclass(frozen=True)
 class Lever:
-    """Something that the user's code does to a framework, and why it may do so on some ranks only."""
+    """What the user's code does to a framework, and why it may do so on some ranks only."""
 
     function: Function
     action: ast.expr

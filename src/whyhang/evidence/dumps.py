@@ -31,7 +31,7 @@ def signal_for_stacks(
     *,
     may_disturb: bool,
 ) -> tuple[Thread, ...]:
-    """Has faulthandler write each thread's own stack. Any stack that does not come is left empty."""
+    """Has faulthandler write each thread's own stack. One that does not come is left empty."""
     listens = procfs.catches(pid, signal.SIGURG) and procfs.has_open(pid, dumps)
     found = []
     for thread in sorted(threads):

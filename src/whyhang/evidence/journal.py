@@ -127,8 +127,9 @@ class Journal:
         match self._notes.get(record.detail):
             case notes.FormNote() as form if record.lane in membership.lanes:
                 call = Call(
-                    membership.lanes[record.lane], record.position, form.op, record.elements, form.dtype,
-                    record.size, form.reduce_op, record.peer, record.tag, form.device, record.digest,
+                    membership.lanes[record.lane], record.position, form.op, record.elements,
+                    form.dtype, record.size, form.reduce_op, record.peer, record.tag, form.device,
+                    record.digest,
                 )  # fmt: skip
                 return replace(event, call=call)
             case notes.UnusedNote() as note:

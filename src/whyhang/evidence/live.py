@@ -19,7 +19,7 @@ _PATIENCE = 0.8  # four of the probe's polls
 
 
 class Probes:
-    """The watcher's end of a journal folder. The probes know it lives for as long as this is open."""
+    """The watcher's end of a journal folder. While this is open, the probes know it lives."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -7,12 +7,12 @@ from pathlib import Path, PurePath
 
 from whyhang.model.process import Activity
 
-_WAITS = (
-    (Activity.LOCK, ("futex", "flock", "locks_", "fcntl_setlk")),
-    (Activity.SLEEPING, ("nanosleep",)),
-    (Activity.CHILD, ("do_wait",)),
-    (Activity.CHANNEL, ("pipe", "unix_", "sk_wait", "skb_wait", "poll", "select", "tty", "wait_woken", "accept", "fifo", "wait_for_partner")),
-)  # fmt: skip
+_WAITS = {  # parts of the names of the kernel's functions in which a thread waits
+    Activity.LOCK: "futex flock locks_ fcntl_setlk",
+    Activity.SLEEPING: "nanosleep",
+    Activity.CHILD: "do_wait",
+    Activity.CHANNEL: "pipe unix_ sk_wait skb_wait poll select tty wait_woken accept fifo partner",
+}
 _STATES = {"R": Activity.RUNNING, "D": Activity.DISK, "T": Activity.STOPPED, "t": Activity.TRACED}
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
 _FUTEX_PRIVATE = 0x80
@@ -43,9 +43,8 @@ def activity(pid: int, thread: int) -> Activity:
     if fields and fields[0] in _STATES:
         return _STATES[fields[0]]
     channel = _read(f"/proc/{pid}/task/{thread}/wchan")
-    return next(
-        (kind for kind, names in _WAITS if any(name in channel for name in names)), Activity.UNKNOWN
-    )
+    kinds = (kind for kind, names in _WAITS.items() if any(n in channel for n in names.split()))
+    return next(kinds, Activity.UNKNOWN)
 
 
 def is_stopped(pid: int) -> bool:

@@ -163,7 +163,7 @@ class Roster:
         return min(filter(None, (*inside, files.library_path(file))), key=len, default=None)
 
     def most_ranks_at_once(self) -> int:
-        """Ranks that a launcher restarts count once, and so does a process that joins many worlds."""
+        """A rank that is restarted counts once, as does a process that joins many worlds."""
         changes = [(member.journal.memberships[0].note.time, 1) for member in self._lives]
         changes += [(member.ended_at, -1) for member in self._lives]
         most = present = 0

@@ -144,7 +144,7 @@ class Models:
         return complete
 
     def steps_unsynced(self, optimizer: Any) -> bool:
-        """Whether it has stepped on gradients from under no_sync that nothing has averaged since."""
+        """Whether it has stepped on gradients from under no_sync that nothing has averaged."""
         for model in list(self._by_reducer.values()):
             by_hand = 2 * (self.reduced - model.reduced_before) >= model.elements
             if model.averaged or by_hand:
@@ -181,10 +181,10 @@ class Models:
 def _release_group_without_gil(model: Any) -> None:
     """Rules out a deadlock at the end of a healthy job.
 
-    If the reducer is the last owner of a gloo group, it joins gloo's threads while it holds the GIL.
-    One of them may need the GIL to free a tensor that the probe's kernel has seen. So Python's handle
-    on the backend, whose destructor lets go of the GIL, is kept until just after the reducer is gone.
-    The logger owns the reducer too.
+    If the reducer is the last owner of a gloo group, it joins gloo's threads while it holds the
+    GIL. One of them may need the GIL to free a tensor that the probe's kernel has seen. So Python's
+    handle on the backend, whose destructor lets go of the GIL, is kept until just after the reducer
+    is gone. The logger owns the reducer too.
     """
     group = model.process_group
     devices = getattr(group, "_device_types", ())

@@ -84,6 +84,6 @@ class Failures:
     def _exit(self) -> None:
         if self._journal.ring is not None and self._journal.said("exit") is None:
             self._journal.note_once("exit", "exit", time=time.monotonic())
-            # gloo's threads may still need the GIL to free tensors that the probe's kernel has seen,
-            # and asking for it once the interpreter is shutting down aborts the process.
+            # gloo's threads may still need the GIL to free tensors that the probe's kernel has
+            # seen, and asking for it once the interpreter is shutting down aborts the process.
             time.sleep(_GRACE)

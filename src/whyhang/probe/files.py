@@ -10,7 +10,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def library_path(file: str) -> str | None:
-    """The file's path within its library, such as `torch/optim/sgd.py`; None if it is the user's."""
+    """The file's path within its library, such as `torch/optim/sgd.py`; None for the user's."""
     if file.startswith("<"):
         return None if file in ("<string>", "<stdin>") and _runs_typed_code() else file
     if file.startswith(_own_installed_code()):

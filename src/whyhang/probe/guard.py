@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Guard:
-    """The switch of one hook. Only the hook's bookkeeping runs under it, never the job's own call."""
+    """The switch of one hook. Only its bookkeeping runs under it, never the job's own call."""
 
     def __init__(self, journal: Journal, watches: str, *, vital: bool = False) -> None:
         self._journal, self._watches, self._vital = journal, watches, vital

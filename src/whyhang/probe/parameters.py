@@ -32,7 +32,7 @@ def inventory(module: Any) -> list[dict[str, Any]]:
 
 
 def describe(module: Any, name: str) -> dict[str, Any]:
-    """With each module of the user's that contains the parameter: its forward, and the attribute."""
+    """With each module of the user's around the parameter: its forward, and the attribute."""
     owners = []
     for attribute in name.split("."):
         code = getattr(getattr(type(module), "forward", None), "__code__", None)

@@ -62,7 +62,7 @@ def watch_steps(journal: Journal, guard: Guard, models: Models) -> None:
 
 
 def watch_replays(journal: Journal, guard: Guard) -> None:
-    """A CUDA graph's collectives bypass the dispatcher, so its replays are all that shows of them."""
+    """A CUDA graph's collectives bypass the dispatcher, so only its replays show."""
     original, mark = torch.cuda.CUDAGraph.replay, guard(journal.mark)
 
     @functools.wraps(original)

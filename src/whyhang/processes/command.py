@@ -28,7 +28,7 @@ class Received:
 
 class Command:
     def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Raises OSError if it cannot be started. From here on, signals arrive only through `wait`."""
+        """Raises OSError if it cannot start. From here on, signals arrive only through `wait`."""
         # Orphans become our children, so that ranks in sessions of their own can still be found.
         ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -63,7 +63,7 @@ class Command:
         return Received(signal.Signals(info.si_signo), from_terminal=keyed)
 
     def reap(self) -> dict[int, int]:
-        """Collects the children that have ended, and gives their statuses, negative for a signal."""
+        """Collects the children that have ended, with their statuses, negative for a signal."""
         ended: dict[int, int] = {}
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:

@@ -11,7 +11,7 @@ _ROUNDS = 10
 
 
 def descendants(of: Iterable[int] | None = None) -> list[psutil.Process]:
-    """The live ones, with the processes `of` themselves; without `of`, all that the job has started."""
+    """The live ones, with the processes `of` themselves; without `of`, the whole job."""
     everyone = psutil.Process().children(recursive=True)
     if of is not None:
         roots = set(of)

@@ -24,7 +24,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: lambda item, items: item in items, ast.NotIn: lambda item, items: item not in items,
 }  # fmt: skip
 _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "int": int, "float": float, "bool": bool, "abs": abs, "item": lambda x: x, "any": bool, "all": bool,
+    "int": int, "float": float, "bool": bool, "abs": abs, "any": bool, "all": bool,
+    "item": lambda x: x,
     "isnan": lambda x: x != x, "isinf": lambda x: abs(x) == float("inf"),
     "isfinite": lambda x: abs(x) < float("inf"),
 }  # fmt: skip

@@ -290,7 +290,7 @@ class Flow:
 
 
 def _onward(node: Node, ends: set[Node]) -> list[Node]:
-    """A raise that nobody catches is no way to go on, or all that follows would depend on its test."""
+    """An uncaught raise is no way to go on, or all that follows would depend on its test."""
     ways = [following for following in node.next if following in ends]
     usual = [following for following in ways if not _only_raises(following)]
     return usual or ways

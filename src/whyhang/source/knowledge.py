@@ -19,7 +19,9 @@ class Origin(Enum):
 _CALLS = {
     Origin.RANK: "*.get_rank *.get_node_local_rank *.get_local_rank *.get_group_rank *.Get_rank "
     "torch.cuda.current_device",
-    Origin.DATA: "*DataLoader *DistributedSampler *.split_dataset_by_node *.split_between_processes",
+    Origin.DATA: (
+        "*DataLoader *DistributedSampler *.split_dataset_by_node *.split_between_processes"
+    ),
     Origin.CLOCK: "time.time time.time_ns time.monotonic* time.perf_counter* time.process_time "
     "time.strftime datetime.*.now datetime.*.utcnow datetime.*.today timeit.default_timer",
     Origin.FILES: "os.path.exists os.path.is* os.path.get* os.listdir os.scandir os.walk os.stat "

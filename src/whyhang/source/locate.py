@@ -98,7 +98,7 @@ def _covers(node: Node, line: int) -> bool:
 
 
 def _likeness(node: Node, function: Function, callee: str) -> int:
-    """Python 3.10 gives no columns, so the call is told from others on its line by what it calls."""
+    """Python 3.10 gives no columns, so calls on one line are told apart by what they call."""
     assert isinstance(node.syntax, ast.Call)
     called = node.syntax.func
     if (called.attr if isinstance(called, ast.Attribute) else spelling(called)) == callee:

@@ -64,7 +64,7 @@ class Function:
 
 class Module:
     def __init__(self, file: str, name: str, text: str) -> None:
-        """Raises SyntaxError, ValueError or RecursionError for text that this Python cannot parse."""
+        """Raises SyntaxError, ValueError or RecursionError for text that cannot be parsed."""
         self.file, self.name, self.text = file, name, text
         self.lines = text.split("\n")
         with warnings.catch_warnings():

@@ -80,7 +80,7 @@ def trace(
     aspect: Aspect = Aspect.VALUE,
     callers: tuple[Site, ...] = (),
 ) -> Trail | None:
-    """The shortest trail to an origin. `callers`, if known, are the calls that led to the function."""
+    """The shortest trail to an origin. `callers`, if known, are the calls that led here."""
     tracer, order = _Tracer(project), itertools.count()
     heap: list[tuple[int, int, Step]] = [(0, 0, _Question(syntax, function, aspect, callers))]
     asked: set[_Question] = set()
@@ -197,7 +197,7 @@ class _Tracer:
         yield asked.about(iterable, Aspect.VALUE)
 
     def _guards(self, asked: _Question, node: Node, use: Node | None) -> Iterator[Step]:
-        """The branches that decide whether the node runs, without those that the use is under too."""
+        """The branches that decide whether the node runs, but not those over the use too."""
         flow = asked.function.flow
         for branch, edge in flow.guards(node):
             shared = use is not None and (use is branch or use in flow.arm(branch, edge))

@@ -166,7 +166,9 @@ class Project:
 
 
 MUTATORS = frozenset(
-    "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update".split()
+    (
+        "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update"
+    ).split()
 )
 
 

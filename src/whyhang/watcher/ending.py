@@ -26,7 +26,7 @@ class Ending:
         self._vigil = _Vigil(now, None)
 
     def end_unless_busy(self, worlds: list[World], now: float) -> None:
-        """After Ctrl-C. A rank that is blocked in C++ never sees it; another may be saving its work."""
+        """After Ctrl-C. A rank blocked in C++ never sees it; another may be saving its work."""
         self._interrupted, self._vigil = worlds, _Vigil(now, _pids(worlds))
 
     def follow(self, now: float, *, has_work: bool) -> None:

@@ -118,7 +118,7 @@ class Lookout:
         )
 
     def _quiet(self) -> dict[int, float]:
-        """By world, the longest that one of its ranks has been silent, if that is worth a glance."""
+        """By world, the longest silence of one of its ranks, if that is worth a glance."""
         quiet = {world.index: max(map(self._silence.of, world.pids)) for world in self.open_worlds}
         if not self._roster.live_worlds and NO_WORLD not in self._settled:
             quiet[NO_WORLD] = self._silence.of_job
@@ -130,7 +130,8 @@ class Lookout:
     def _assess(self, rendezvous: Rendezvous) -> Hang | None:
         job = self._job(self._observer.world(rendezvous, latest=GLANCE))
         if job.deadlocked:
-            # Reading variables takes a moment, so the proof is drawn again from what is true after it.
+            # Reading variables takes a moment, so the proof is drawn again from what is true after
+            # it.
             self._observer.examine(may_disturb=False)
             job = self._job(self._observer.world(rendezvous))
             return (
@@ -181,7 +182,7 @@ class Lookout:
         return "the job is left running until --timeout"
 
     def _audit(self, rendezvous: Rendezvous) -> None:
-        """Calls that did not match may complete all the same. That is reported, and ends nothing."""
+        """Calls that did not match may complete anyway. That is reported, and ends nothing."""
         if not self._verdicts.has_error(rendezvous.index):
             job = self._job(self._observer.world(rendezvous, Condition.RUNNING, GLANCE))
             has_news = job.mismatch or any(rank.process.unsynced for rank in job.ranks.values())

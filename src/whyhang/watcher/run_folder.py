@@ -32,14 +32,16 @@ class RunFolder:
             self._report = self.report.absolute()
             if any(map(os.path.lexists, (self.report, self.journal, self.path / "sources.json"))):
                 raise UnusableFolder(
-                    f"{self.path} already holds a run; give --out another folder, or delete that one"
+                    f"{self.path} already holds a run; give --out another folder, or delete that "
+                    "one"
                 )
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.journal.mkdir(mode=0o700)
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise UnusableFolder(
-                f"cannot write to {out or DEFAULT_PARENT} ({reason}); give --out a folder that you can write to"
+                f"cannot write to {out or DEFAULT_PARENT} ({reason}); give --out a folder that "
+                "you can write to"
             ) from error
 
     def abandon(self) -> None:

@@ -48,7 +48,8 @@ class Sightings:
     def examine(self, *, may_disturb: bool, keep_earlier: bool) -> None:
         """Reads every process's stacks and variables, by a signal where the GIL is kept.
 
-        With `keep_earlier`, a process that has moved since the last glance is left as it was seen then.
+        With `keep_earlier`, a process that has moved since the last glance is left as it was seen
+        then.
         """
         earlier, journalled = dict(self._by_pid), self._with_journals()
         forked = {each.pid for each in tree.descendants(journalled) if self._probes.is_in(each.pid)}

@@ -1,7 +1,7 @@
 """The ranks' calls differ in operation, size, type, root or reduction.
 
-The backend pairs calls by their order and does not compare them. gloo hangs or aborts on a mismatch;
-NCCL hangs, or completes with garbage.
+The backend pairs calls by their order and does not compare them. gloo hangs or aborts on a
+mismatch; NCCL hangs, or completes with garbage.
 
 ```diff
   flag = torch.ones(1)
@@ -27,10 +27,16 @@ KIND = Kind.COLLECTIVE_MISMATCH
 _SORT = "loop in a fixed order, with `sorted(...)`"
 _FIXES = {
     "operation": "make the same collective calls, in the same order, on every rank",
-    "root": "pass the same `src` or `dst` on every rank: it names the one rank that sends or receives, not the caller",
+    "root": (
+        "pass the same `src` or `dst` on every rank: it names the one rank that sends or "
+        "receives, not the caller"
+    ),
     "type": "convert the tensor to one dtype on every rank before the call, as in `tensor.float()`",
     "reduction": "pass the same `op` on every rank",
-    "splits": "exchange the sizes first, so that what each rank expects from another is what that one sends",
+    "splits": (
+        "exchange the sizes first, so that what each rank expects from another is what that one "
+        "sends"
+    ),
     "size": "pass tensors of one size on every rank. If the sizes have to differ, pad them to the "
     "largest, or use `dist.all_gather_object`, which takes any",
 }
@@ -45,7 +51,10 @@ def find(job: Case) -> Finding | None:
     calls = slot.calls
     groups = sorted(describe.by_behaviour(calls, lambda rank: wire(calls[rank])), key=len)
     odd, usual, aspect = slot.events[groups[0][0]], slot.events[groups[-1][0]], _aspect(slot)
-    summary = f"{words.ranks(groups[0])} called {describe.call(odd)} where {words.ranks(groups[-1])} called {describe.call(usual)}"
+    summary = (
+        f"{words.ranks(groups[0])} called {describe.call(odd)} where {words.ranks(groups[-1])} "
+        f"called {describe.call(usual)}"
+    )
     if aspect == "splits":
         summary = (
             f"the split sizes that {words.ranks(calls)} passed to all_to_all do not fit each other"
@@ -62,8 +71,8 @@ def _swapped(job: Case, slot: Slot) -> Finding:
         describe.by_behaviour(slot.events, lambda n: user_frame(slot.events[n].stack)), key=len
     )
     summary = (
-        f"{words.ranks(groups[0])} made the same {slot.calls[groups[0][0]].op} calls as {words.ranks(groups[-1])} "
-        "in another order, so different quantities were added up"
+        f"{words.ranks(groups[0])} made the same {slot.calls[groups[0][0]].op} calls as "
+        f"{words.ranks(groups[-1])} in another order, so different quantities were added up"
     )
     return _finding(job, slot, groups, summary, _FIXES["operation"], "", "")
 
@@ -141,5 +150,8 @@ def _forgotten(slot: Slot) -> Finding:
         kind=KIND,
         summary=f"the calls of {words.ranks(slot.events)} differed at some point before collective "
         f"{slot.position + 1:,}, longer ago than the journal reaches",
-        fix="run the job again with TORCH_DISTRIBUTED_DEBUG=DETAIL, which stops at the first call that differs",
+        fix=(
+            "run the job again with TORCH_DISTRIBUTED_DEBUG=DETAIL, which stops at the first "
+            "call that differs"
+        ),
     )

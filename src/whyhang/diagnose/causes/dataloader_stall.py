@@ -105,8 +105,10 @@ def _without_a_worker(job: Case, waiting: list[int], subject: str) -> Finding:
         culprits=tuple(waiting),
         cause=span,
         summary=f"the DataLoader's workers deliver no batch on {subject}",
-        fix="no worker is in your code, so one has died or lost its batch. Check the space in /dev/shm, "
-        "and run once with `num_workers=0` to see any error in the open",
+        fix=(
+            "no worker is in your code, so one has died or lost its batch. Check the space in "
+            "/dev/shm, and run once with `num_workers=0` to see any error in the open"
+        ),
         evidence=Evidence(
             describe.excerpt(job, span, "waits for a batch"), describe.table(job, waiting)
         ),

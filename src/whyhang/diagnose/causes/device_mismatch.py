@@ -38,7 +38,10 @@ def find(job: Case) -> Finding | None:
         return _finding(
             job,
             strays,
-            f"rank {number} made a call on {_device(event)}, though its earlier ones were on {_device(_on_gpu(job, number)[0])}",
+            (
+                f"rank {number} made a call on {_device(event)}, though its earlier ones were on "
+                f"{_device(_on_gpu(job, number)[0])}"
+            ),
         )
     for sharing in describe.by_behaviour(
         latest, lambda n: _gpu(job.ranks[n].process, _device(latest[n]))
@@ -71,7 +74,7 @@ def _gpu(process: Process, device: str) -> tuple[str, str]:
 
 
 def _may_share(process: Process) -> bool:
-    """Slurm's cgroups can make a different GPU number 0 for each task, so nothing can be told there."""
+    """Under Slurm's cgroups, GPU 0 can be another one for each task, so nothing can be told."""
     settings = process.settings
     return any(
         name in settings

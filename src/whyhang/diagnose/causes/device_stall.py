@@ -1,7 +1,7 @@
 """One rank's GPU never got to the collective: a kernel does not return, or the hardware has failed.
 
-The host may have issued the call long ago, since it runs ahead of the GPU. Or it waits for the GPU in
-`.item()` or `synchronize()`, with every collective before that complete.
+The host may have issued the call long ago, since it runs ahead of the GPU. Or it waits for the GPU
+in `.item()` or `synchronize()`, with every collective before that complete.
 
 ```diff
   if rank == 1:
@@ -37,9 +37,15 @@ def find(job: Case) -> Finding | None:
         blame=Blame.UNKNOWN,
         culprits=tuple(stalled),
         cause=span,
-        summary=f"the GPU of {words.ranks(stalled)} does not get through its work{describe.while_others_wait(job, stalled)}",
-        fix="a kernel before this line does not return: suspect custom operators first. Run with "
-        "CUDA_LAUNCH_BLOCKING=1, so that the job stops at the line that launched it, and look for Xid errors in `dmesg`",
+        summary=(
+            f"the GPU of {words.ranks(stalled)} does not get through its "
+            f"work{describe.while_others_wait(job, stalled)}"
+        ),
+        fix=(
+            "a kernel before this line does not return: suspect custom operators first. Run with "
+            "CUDA_LAUNCH_BLOCKING=1, so that the job stops at the line that launched it, and "
+            "look for Xid errors in `dmesg`"
+        ),
         evidence=Evidence(
             describe.excerpt(job, span, "the GPU has not got this far"),
             describe.table(job, stalled),

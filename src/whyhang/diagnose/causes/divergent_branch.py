@@ -1,8 +1,8 @@
 """Ranks took different ways at an `if`, `break`, `continue` or `return`.
 
 Collectives pair up by their order alone, so every rank has to make the same ones. A branch whose
-condition differs by rank, with a collective on only one side, breaks that. The collective is often a
-hidden one: `backward`, DDP's constructor, or a forward pass that broadcasts buffers.
+condition differs by rank, with a collective on only one side, breaks that. The collective is often
+a hidden one: `backward`, DDP's constructor, or a forward pass that broadcasts buffers.
 
 ```diff
   for epoch in range(4):
@@ -86,7 +86,10 @@ def _summary(job: Case, parting: Parting) -> str:
     if fork.deed is Deed.LEFT_LOOP:
         return f"{culprits} left {_loop_name(fork)} while {others} kept going"
     if fork.deed is Deed.EXTRA_CALL:
-        return f"only {culprits} got to {describe.next_call(job, fork.culprit)}, which needs {others} too"
+        return (
+            f"only {culprits} got to {describe.next_call(job, fork.culprit)}, which needs "
+            f"{others} too"
+        )
     if fork.deed is Deed.NO_GRADIENTS:
         return f"backward averaged the gradients on {others}, but not on {culprits}"
     if fork.deed is Deed.SKIPPED:
@@ -128,17 +131,20 @@ def _move_out(job: Case, parting: Parting) -> Remedy:
     wait = job.waits.get(parting.culprits[0])
     if wait and describe.purpose(wait.event.stack) in ("buffers", "DDP's forward"):
         return Remedy(
-            "DDP's forward communicates, so to run the model on one rank, call the module inside the "
-            "wrapper: `model.module(...)` in place of `model(...)`"
+            "DDP's forward communicates, so to run the model on one rank, call the module inside "
+            "the wrapper: `model.module(...)` in place of `model(...)`"
         )
     if wait and wait.call.op == "new_group":
         return Remedy(
-            "call `new_group` on every rank, outside this test, and name its members with `ranks=[...]`"
+            "call `new_group` on every rank, outside this test, and name its members with "
+            "`ranks=[...]`"
         )
     framework = frameworks.in_use(job)
     return Remedy(
-        f"every rank has to get to {call}. Move that out from under this test, and leave under it only "
-        "what one rank does alone, such as printing or writing a file"
+        (
+            f"every rank has to get to {call}. Move that out from under this test, and leave "
+            "under it only what one rank does alone, such as printing or writing a file"
+        )
         + (f". {framework.on_every_rank}" if framework else "")
     )
 
@@ -163,8 +169,10 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
         kind=KIND,
         culprits=parting.culprits,
         cause=span,
-        summary=f"{words.ranks_do(parting.culprits, 'has', 'have')} fewer items in `{name}`, and so ran "
-        f"{call} less often than {words.ranks(parting.others)}",
+        summary=(
+            f"{words.ranks_do(parting.culprits, 'has', 'have')} fewer items in `{name}`, and so "
+            f"ran {call} less often than {words.ranks(parting.others)}"
+        ),
         fix=remedy.text,
         edits=remedy.edits,
         evidence=Evidence(
@@ -187,7 +195,10 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
 
 def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
     module = made.function.module
-    text = f"give `{module.quote(made.syntax)}` the same items on every rank, with a zero where a rank has nothing"
+    text = (
+        f"give `{module.quote(made.syntax)}` the same items on every rank, with a zero where a "
+        "rank has nothing"
+    )
     key = made.definition.key if made.definition else None
     statement = module.statement(made.syntax)
     if (
@@ -198,7 +209,10 @@ def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
     ):
         return Remedy(text)
     dialect = Dialect.of(job, module)
-    zero = f"{module.quote(made.syntax)}[{module.quote(key)}] = {dialect.torch}.zeros((){dialect.device})"
+    zero = (
+        f"{module.quote(made.syntax)}[{module.quote(key)}] = "
+        f"{dialect.torch}.zeros((){dialect.device})"
+    )
     step = (
         edits.indent_of(module, statement).removeprefix(edits.indent_of(module, branch)) or "    "
     )

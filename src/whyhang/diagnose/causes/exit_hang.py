@@ -1,7 +1,7 @@
 """The work is done, and a process will not end.
 
-Python waits at exit for every thread that is not a daemon, and multiprocessing for every such child.
-One that nobody has told to stop keeps the process, and so the job, alive for ever.
+Python waits at exit for every thread that is not a daemon, and multiprocessing for every such
+child. One that nobody has told to stop keeps the process, and so the job, alive for ever.
 
 ```diff
   def monitor():
@@ -88,19 +88,28 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
             kind=KIND,
             culprits=culprits,
             summary=f"{subject} finished, but cannot exit",
-            fix="stop every thread and child process before the script ends, or start them with `daemon=True`",
+            fix=(
+                "stop every thread and child process before the script ends, or start them with "
+                "`daemon=True`"
+            ),
         )
     name, owner, thread = holder
     span = describe.span_of(job, thread.stack)
     fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"
     if "queue" in name and thread.daemon:
-        fix = "read everything that was put into the queue before joining this process, or call `queue.cancel_join_thread()`"
+        fix = (
+            "read everything that was put into the queue before joining this process, or call "
+            "`queue.cancel_join_thread()`"
+        )
     error = process.fatal
     return Finding(
         kind=KIND,
         culprits=culprits,
         cause=span,
-        summary=f"{subject} {f'failed with {error.type}' if error else 'finished'}, but {name} keeps it from exiting",
+        summary=(
+            f"{subject} {f'failed with {error.type}' if error else 'finished'}, but {name} keeps "
+            "it from exiting"
+        ),
         fix=fix,
         evidence=Evidence(
             excerpts=describe.excerpt(job, span, f"still {holdup.doing(owner, thread)}")
@@ -135,7 +144,13 @@ def _in_teardown(job: Case) -> Finding | None:
         blame=Blame.CODE,
         culprits=tuple(stuck),
         cause=span,
-        summary=f"{words.ranks_do(stuck, 'has', 'have')} finished, but tearing down the process group does not return",
-        fix="wait for every asynchronous call, then `del` the DDP model and call `dist.barrier()` before `destroy_process_group()`",
+        summary=(
+            f"{words.ranks_do(stuck, 'has', 'have')} finished, but tearing down the process group "
+            "does not return"
+        ),
+        fix=(
+            "wait for every asynchronous call, then `del` the DDP model and call "
+            "`dist.barrier()` before `destroy_process_group()`"
+        ),
         evidence=Evidence(describe.excerpt(job, span, "does not return")),
     )

@@ -1,8 +1,8 @@
 """A forked child waits for a thread that the fork left behind.
 
-A fork copies one thread. If the parent has used OpenMP, as torch does for large operations on the CPU,
-the child's next such operation waits for a thread pool that is not there. A lock that another thread
-held at the fork stays locked for ever.
+A fork copies one thread. If the parent has used OpenMP, as torch does for large operations on the
+CPU, the child's next such operation waits for a thread pool that is not there. A lock that another
+thread held at the fork stays locked for ever.
 
 ```diff
 - pool = concurrent.futures.ThreadPoolExecutor(1)
@@ -117,12 +117,13 @@ def _made_after_fork(job: Case, thread: Thread) -> bool:
 def _why(job: Case, child: Process) -> str:
     if _awaited(job, child) == _OPENMP:
         return (
-            "the parent ran a large tensor operation before it forked, which started OpenMP's thread pool. "
-            "A fork copies the pool's records but not its threads, and the child is parked in libgomp"
+            "the parent ran a large tensor operation before it forked, which started OpenMP's "
+            "thread pool. A fork copies the pool's records but not its threads, and the child is "
+            "parked in libgomp"
         )
     return (
-        "the child waits for a lock, a queue or a result that only one of its own threads could give it, "
-        "and it has no other: a fork does not copy the parent's"
+        "the child waits for a lock, a queue or a result that only one of its own threads could "
+        "give it, and it has no other: a fork does not copy the parent's"
     )
 
 
@@ -130,12 +131,15 @@ def _fix(child: Process) -> str:
     assert child.fork is not None
     if passes_through(child.fork.stack, "torch/utils/data/dataloader.py"):
         return (
-            "make that lock, thread or pool inside the worker, on first use, or start the workers afresh with "
+            "make that lock, thread or pool inside the worker, on first use, or start the "
+            "workers afresh with "
             '`DataLoader(..., multiprocessing_context="spawn")`'
         )
     return (
-        'start the processes with "spawn" in place of "fork". Their function must then be in a file, not a '
-        "notebook cell, and tensors passed to it are shared between them, so build or copy the model inside it"
+        'start the processes with "spawn" in place of "fork". Their function must then be in a '
+        "file, not a "
+        "notebook cell, and tensors passed to it are shared between them, so build or copy the "
+        "model inside it"
     )
 
 

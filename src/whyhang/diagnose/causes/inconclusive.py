@@ -9,7 +9,10 @@ from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 
 KIND = Kind.INCONCLUSIVE
-_COLLECT = "run the job again with `whyhang run --keep`, and take each rank's stack with `py-spy dump --native --pid PID`"
+_COLLECT = (
+    "run the job again with `whyhang run --keep`, and take each rank's stack with `py-spy dump "
+    "--native --pid PID`"
+)
 
 
 def find(job: Case) -> Finding | None:
@@ -25,14 +28,20 @@ def find(job: Case) -> Finding | None:
             blame=Blame.UNKNOWN,
             culprits=tuple(missing),
             summary=f"{words.ranks(missing)} never came{describe.while_others_wait(job, missing)}",
-            fix=f"nothing is known of {words.ranks(unseen)}: put `whyhang run --` before the command on their node too"
+            fix=(
+                f"nothing is known of {words.ranks(unseen)}: put `whyhang run --` before the "
+                "command on their node too"
+            )
             if unseen
             else _COLLECT,
             evidence=evidence,
         )
     if job.waits and len(job.waits) == len(job.ranks):
         summary = "every rank has made the same call, and it does not complete"
-        fix = "the calls agree, so look at the network and the devices: run the job again with NCCL_DEBUG=INFO"
+        fix = (
+            "the calls agree, so look at the network and the devices: run the job again with "
+            "NCCL_DEBUG=INFO"
+        )
     else:
         summary, fix = "the job makes no progress, and its stacks do not show why", _COLLECT
     return Finding(kind=KIND, blame=Blame.UNKNOWN, summary=summary, fix=fix, evidence=evidence)

@@ -1,8 +1,8 @@
 """A collective that `Join` does not stand in for runs inside it.
 
 A rank that has run out of data inside `model.join()` answers the collectives of DDP's forward and
-backward, and no others. A metric's all-reduce, a barrier or SyncBatchNorm in the loop then pairs with
-one of those answers: the job hangs, aborts, or adds up unrelated numbers.
+backward, and no others. A metric's all-reduce, a barrier or SyncBatchNorm in the loop then pairs
+with one of those answers: the job hangs, aborts, or adds up unrelated numbers.
 
 ```diff
   total = torch.zeros(())
@@ -108,13 +108,18 @@ def _finding(job: Case, joined: dict[int, Event], own: dict[int, Event], head: F
         culprits=tuple(own),
         cause=span,
         proven=True,
-        summary=f"{words.ranks(own)} called {call.call.op} inside `join` after {words.ranks(joined)} had run out of data",
+        summary=(
+            f"{words.ranks(own)} called {call.call.op} inside `join` after {words.ranks(joined)} "
+            "had run out of data"
+        ),
         fix=_fix(job, call, in_loop, head),
         evidence=Evidence(
             excerpts=excerpts,
             table=Table((words.ranks(own), words.ranks(joined)), rows),
-            why="for a rank that has run out of data, join answers the collectives of DDP's forward "
-            "and backward, and no others",
+            why=(
+                "for a rank that has run out of data, join answers the collectives of DDP's "
+                "forward and backward, and no others"
+            ),
         ),
     )
 
@@ -122,8 +127,9 @@ def _finding(job: Case, joined: dict[int, Event], own: dict[int, Event], head: F
 def _fix(job: Case, call: Event, in_loop: Frame, head: Frame) -> str:
     if describe.purpose(call.stack) == "SyncBatchNorm":
         return (
-            "SyncBatchNorm needs every rank in every step. Give the ranks equally many batches, or use "
-            "`join(throw_on_early_termination=True)` and catch its RuntimeError to end the epoch on all"
+            "SyncBatchNorm needs every rank in every step. Give the ranks equally many batches, "
+            "or use `join(throw_on_early_termination=True)` and catch its RuntimeError to end "
+            "the epoch on all"
         )
     path = job.locate((in_loop,))
     syntax = path[-1].node.syntax if path else None
@@ -132,12 +138,13 @@ def _fix(job: Case, call: Event, in_loop: Frame, head: Frame) -> str:
         if isinstance(syntax, ast.Call)
         else "the collective"
     )
+    given = "total" if getattr(syntax, "args", True) else ""
     return (
-        f"take `{called}` out of the `with` block at line {head.line}. Inside it, only add up on each "
-        "rank; reduce the sums once, after the block, where every rank arrives:\n"
+        f"take `{called}` out of the `with` block at line {head.line}. Inside it, only add up on "
+        "each rank; reduce the sums once, after the block, where every rank arrives:\n"
         "    with model.join():\n"
         "        for batch in loader:\n"
         "            ...\n"
         "            total += value.detach()\n"
-        f"    {called if syntax else 'dist.all_reduce'}({'total' if getattr(syntax, 'args', True) else ''})"
+        f"    {called if syntax else 'dist.all_reduce'}({given})"
     )

@@ -48,7 +48,7 @@ def find(job: Case) -> Finding | None:
 
 
 def _wrapped_together(job: Case) -> list[dict[int, Event]]:
-    """Constructors whose first calls pair with each other. Pipeline stages wrap apart, and may differ."""
+    """Constructors whose first calls pair. Pipeline stages wrap apart, and may differ."""
     found: dict[tuple[Lane, int], dict[int, Event]] = {}
     for number, rank in job.ranks.items():
         for wrap, following in itertools.pairwise(rank.events):
@@ -71,9 +71,15 @@ def _finding(job: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Fin
         proven=True,
         culprits=describe.odd_ones_out(groups),
         cause=span,
-        summary=f"the ranks wrap different models: `{parameter.name}` is {forms[0]} on {columns[0]}, but {forms[1]} on {columns[1]}",
-        fix="build the same model on every rank. Take its sizes from the whole data set, not from one "
-        "rank's share, and add or freeze layers on all ranks alike, before DDP wraps it",
+        summary=(
+            f"the ranks wrap different models: `{parameter.name}` is {forms[0]} on {columns[0]}, "
+            f"but {forms[1]} on {columns[1]}"
+        ),
+        fix=(
+            "build the same model on every rank. Take its sizes from the whole data set, not "
+            "from one rank's share, and add or freeze layers on all ranks alike, before DDP "
+            "wraps it"
+        ),
         evidence=Evidence(
             excerpts=describe.excerpt(
                 job, span, "differs between the ranks" if place else "wraps different models"
@@ -106,7 +112,7 @@ def _first_difference(
 def _places(
     job: Case, parameter: Parameter, *, is_frozen: bool
 ) -> Iterator[tuple[Span, Trail | None]]:
-    """Where the parameter's module is made, or parameters are frozen, if that can differ by rank."""
+    """Where its module is made, or parameters are frozen, if that can differ by rank."""
     made: list[tuple[Function, ast.expr, tuple[ast.expr, ...]]] = []
     for owner in reversed(parameter.owners):
         for function, store in job.project.stores(owner.attribute):

@@ -1,7 +1,7 @@
 """No rank reported in, or some did not, so whyhang cannot vouch for the job.
 
-The probe reaches the ranks through `PYTHONPATH`, on this machine. Anything in between that drops the
-environment or starts the job elsewhere hides them.
+The probe reaches the ranks through `PYTHONPATH`, on this machine. Anything in between that drops
+the environment or starts the job elsewhere hides them.
 """
 
 from whyhang.model import words
@@ -20,12 +20,15 @@ _BY_PROGRAM = {
         ("docker", "podman", "kubectl", "singularity", "apptainer", "enroot"),
         f"starts the job in a container: {_IN_THE_CONTAINER}",
     ),
-    "ssh": "starts the job on another machine: put `whyhang run --` before the command that runs there",
+    "ssh": (
+        "starts the job on another machine: put `whyhang run --` before the command that runs there"
+    ),
     "sudo": "drops the environment: put `whyhang run --` after it",
 }
 _ANYWHERE = (
-    "put `whyhang run --` directly before `torchrun` or `python`: inside any batch script, container or "
-    "shell script that sets PYTHONPATH. Drop Python's -I, -E and -S flags, which keep the probe out"
+    "put `whyhang run --` directly before `torchrun` or `python`: inside any batch script, "
+    "container or shell script that sets PYTHONPATH. Drop Python's -I, -E and -S flags, which "
+    "keep the probe out"
 )
 
 
@@ -33,7 +36,10 @@ def find_for_job(snapshot: Snapshot, *, saw_torch: bool) -> Finding:
     if snapshot.program in _BY_PROGRAM:
         fix = f"`{snapshot.program}` {_BY_PROGRAM[snapshot.program]}"
     elif saw_torch:
-        fix = f"a process imported torch, but none was seen to call init_process_group. If one did, {_ANYWHERE}"
+        fix = (
+            "a process imported torch, but none was seen to call init_process_group. If one did, "
+            f"{_ANYWHERE}"
+        )
     else:
         fix = _ANYWHERE
     return _warning("no rank reported in, so nothing was checked", fix)

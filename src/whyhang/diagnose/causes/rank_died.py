@@ -1,6 +1,7 @@
 """A rank exited or was killed while others need it.
 
-The others wait for it, or fail with "Connection closed by peer", and the launcher often blames them.
+The others wait for it, or fail with "Connection closed by peer", and the launcher often blames
+them.
 
 ```diff
   rates = {0: 0.1}
@@ -60,14 +61,18 @@ def find(job: Case) -> Finding | None:
 def _needed_and_gone(job: Case) -> dict[int, Rank]:
     needed = {
         number
-        for rank, wait in job.waits.items()
-        for number in wait.needs
-        if wait.event.state is not State.TIMED_OUT and number in job.ranks and is_gone(job.ranks[number])
-        # If the waiter is dead too, it must have outlived the other, or it proves nothing.
-        and (job.ranks[rank].process.alive or wait.event.state is State.FAILED or job.ranks[number].process.fatal)
-    }  # fmt: skip
+        for waiter, wait in job.waits.items()
+        for number in wait.needs & job.ranks.keys()
+        if _was_left_by(job.ranks[waiter], wait.event.state, job.ranks[number])
+    }
     roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
     return {number: job.ranks[number] for number in sorted(roots)}
+
+
+def _was_left_by(waiter: Rank, state: State, peer: Rank) -> bool:
+    """If the waiter is dead too, it must have outlived the peer, or it proves nothing."""
+    outlived = waiter.process.alive or state is State.FAILED or peer.process.fatal is not None
+    return state is not State.TIMED_OUT and is_gone(peer) and outlived
 
 
 def _brought_down_the_rest(job: Case) -> dict[int, Rank]:
@@ -86,7 +91,10 @@ def _fate(process: Process) -> str:
         return "left the group"
     if process.exit_status is not None and process.exit_status < 0:
         number = -process.exit_status
-        return f"was killed by {signal.Signals(number).name if number in set(signal.Signals) else number}"
+        return (
+            "was killed by "
+            f"{signal.Signals(number).name if number in set(signal.Signals) else number}"
+        )
     if process.exited_at is not None or process.exit_status is not None:
         return f"exited with status {process.exit_status}" if process.exit_status else "exited"
     return "was killed"
@@ -95,14 +103,21 @@ def _fate(process: Process) -> str:
 def _fix(process: Process) -> str:
     if process.fatal:
         return (
-            f"mend that {process.fatal.type}; its traceback is in that rank's own output, and what the "
-            "other ranks print is only the effect"
+            f"mend that {process.fatal.type}; its traceback is in that rank's own output, and "
+            "what the other ranks print is only the effect"
         )
     if process.alive or process.exited_at is not None or (process.exit_status or -1) >= 0:
-        return "keep every rank in the job until the last collective; if one has to stop, have all stop together"
+        return (
+            "keep every rank in the job until the last collective; if one has to stop, have all "
+            "stop together"
+        )
     if process.exit_status in (None, -signal.SIGKILL):
         return (
-            "find out what killed it. A sudden SIGKILL is most often the kernel or the scheduler enforcing a "
-            "memory limit: see `dmesg -T | grep -i 'killed process'`, and use smaller batches or fewer loader workers"
+            "find out what killed it. A sudden SIGKILL is most often the kernel or the scheduler "
+            "enforcing a memory limit: see `dmesg -T | grep -i 'killed process'`, and use "
+            "smaller batches or fewer loader workers"
         )
-    return "run the job again with PYTHONFAULTHANDLER=1, which prints the line at which a process crashes"
+    return (
+        "run the job again with PYTHONFAULTHANDLER=1, which prints the line at which a process "
+        "crashes"
+    )

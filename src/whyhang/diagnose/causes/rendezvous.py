@@ -58,7 +58,10 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
         return (
             f"several processes called init_process_group as {words.ranks(twice)}",
             twice,
-            "give each process its own rank from 0 to world_size - 1: the global one, not the local one or a constant",
+            (
+                "give each process its own rank from 0 to world_size - 1: the global one, not "
+                "the local one or a constant"
+            ),
         )
     sizes = {rank.number: rank.size for rank in ranks}
     if len(groups := sorted(describe.by_behaviour(sizes, sizes.get), key=len)) > 1:
@@ -76,8 +79,11 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
         return (
             f"all {size} ranks are in init_process_group, and cannot connect to each other",
             (),
-            "check that MASTER_ADDR is an address of rank 0's machine and that nothing blocks the port, "
-            "and name the network interface with GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME",
+            (
+                "check that MASTER_ADDR is an address of rank 0's machine and that nothing "
+                "blocks the port, and name the network interface with GLOO_SOCKET_IFNAME or "
+                "NCCL_SOCKET_IFNAME"
+            ),
         )
     elsewhere = [
         w
@@ -87,15 +93,22 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
     ]
     if elsewhere:
         return (
-            f"{subject} in init_process_group at {job.world.address}, but {words.ranks(r.number for r in elsewhere[0].ranks)} at {elsewhere[0].address}",
+            f"{subject} in init_process_group at {job.world.address}, but "
+            f"{words.ranks(r.number for r in elsewhere[0].ranks)} at {elsewhere[0].address}",
             tuple(sorted(set(missing) if 0 in sizes else sizes)),
-            "choose the port once, before the processes start, and give all of them the same MASTER_PORT or init_method",
+            (
+                "choose the port once, before the processes start, and give all of them the same "
+                "MASTER_PORT or init_method"
+            ),
         )
     return (
         f"{subject} in init_process_group for {words.ranks(missing)}, which nobody has started",
         missing,
-        f"world_size is {size}, but {words.amount(len(ranks), 'process', 'processes')} came. Set it to the "
-        "number that you start; for several machines, start the job on each of them, as `srun` does",
+        (
+            f"world_size is {size}, but {words.amount(len(ranks), 'process', 'processes')} came. "
+            "Set it to the number that you start; for several machines, start the job on each of "
+            "them, as `srun` does"
+        ),
     )
 
 
@@ -122,8 +135,11 @@ def _launcher_waits(job: Case) -> Finding | None:
                     if nodes == "1"
                     else f"the other nodes of --nnodes={nodes}"
                 ),
-                fix="start the same command on every node, with `srun` under Slurm, each with the same "
-                "master address and its own --node-rank; or, for one machine, use `torchrun --standalone`",
+                fix=(
+                    "start the same command on every node, with `srun` under Slurm, each with "
+                    "the same master address and its own --node-rank; or, for one machine, use "
+                    "`torchrun --standalone`"
+                ),
                 evidence=Evidence(notes=(f"it was started with {flags}",) if flags else ()),
             )
     return None

@@ -1,7 +1,8 @@
 """Under a framework, the branch is often in the framework's own loop.
 
-whyhang then reads the framework's source too, and names the line of yours that steered it: a callback
-that sets `should_stop` on one rank, or a `log(..., sync_dist=True)` whose keys differ by rank.
+whyhang then reads the framework's source too, and names the line of yours that steered it: a
+callback that sets `should_stop` on one rank, or a `log(..., sync_dist=True)` whose keys differ by
+rank.
 """
 
 from whyhang.diagnose import describe, frameworks, sides, steering
@@ -16,7 +17,10 @@ from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
 
 KIND = Kind.DIVERGENT_BRANCH
-_AGREE = "make that value the same on every rank, with an all_reduce or a broadcast, before the library tests it"
+_AGREE = (
+    "make that value the same on every rank, with an all_reduce or a broadcast, before the "
+    "library tests it"
+)
 
 
 def find(job: Case) -> Finding | None:
@@ -58,15 +62,21 @@ def _logged_unevenly(job: Case, lever: Lever, syncing: list[int]) -> Finding:
         kind=KIND,
         culprits=tuple(culprits),
         cause=span,
-        summary=f"{words.ranks(syncing)} logged more keys with `sync_dist=True` than {words.ranks(rest)}",
-        fix="log the same keys on every rank, with a placeholder where a rank has nothing; or log this "
-        "value with `rank_zero_only=True` and no `sync_dist`",
+        summary=(
+            f"{words.ranks(syncing)} logged more keys with `sync_dist=True` than "
+            f"{words.ranks(rest)}"
+        ),
+        fix=(
+            "log the same keys on every rank, with a placeholder where a rank has nothing; or "
+            "log this value with `rank_zero_only=True` and no `sync_dist`"
+        ),
         evidence=Evidence(
             excerpts,
             describe.table(job, culprits),
             describe.why(job, "what is logged", lever.trail),
             notes=(
-                "Lightning reduces each key later, on its own; the line is inferred from the source",
+                "Lightning reduces each key later, on its own; the line is inferred from the "
+                "source",
             ),
         ),
     )
@@ -88,7 +98,10 @@ def _flag_set_unevenly(
         kind=KIND,
         culprits=stopped,
         cause=span,
-        summary=f"`{flag}` was set on some ranks only, so {words.ranks(stopped)} went another way than {words.ranks(set(job.ranks) - set(stopped))}",
+        summary=(
+            f"`{flag}` was set on some ranks only, so {words.ranks(stopped)} went another way "
+            f"than {words.ranks(set(job.ranks) - set(stopped))}"
+        ),
         fix=framework.agree if framework else _AGREE,
         evidence=Evidence(
             excerpts,
@@ -111,7 +124,10 @@ def _inside_library(job: Case, parting: Parting) -> Finding:
         kind=Kind.UNEVEN_INPUTS if fork.deed is Deed.RAN_OUT else KIND,
         culprits=parting.culprits,
         cause=span,
-        summary=f"{words.ranks(parting.culprits)} and {words.ranks(parting.others)} parted at a branch inside {describe.file(job, branch.file)}",
+        summary=(
+            f"{words.ranks(parting.culprits)} and {words.ranks(parting.others)} parted at a "
+            f"branch inside {describe.file(job, branch.file)}"
+        ),
         fix=_AGREE,
         evidence=Evidence(
             describe.excerpt(job, span, "calls the library")

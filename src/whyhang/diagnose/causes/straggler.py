@@ -37,9 +37,14 @@ def find(job: Case) -> Finding | None:
         blame=Blame.UNKNOWN,
         culprits=tuple(late),
         cause=span,
-        summary=f"{words.ranks_do(late, 'was', 'were')} still busy when {words.ranks(waiting)} timed out in {job.waits[waiting[0]].call.op}",
-        fix="share that work among the ranks, or do it before init_process_group; or allow for it, with "
-        "`init_process_group(..., timeout=datetime.timedelta(hours=1))`",
+        summary=(
+            f"{words.ranks_do(late, 'was', 'were')} still busy when {words.ranks(waiting)} timed "
+            f"out in {job.waits[waiting[0]].call.op}"
+        ),
+        fix=(
+            "share that work among the ranks, or do it before init_process_group; or allow for "
+            "it, with `init_process_group(..., timeout=datetime.timedelta(hours=1))`"
+        ),
         evidence=Evidence(
             describe.excerpt(job, span, "where it was last seen"), describe.table(job, late)
         ),

@@ -29,7 +29,8 @@ def find(job: Case) -> Finding | None:
     if not threads or not job.in_trouble:
         return _before_any_rank(job)
     places = describe.by_behaviour(threads, lambda number: user_frame(threads[number].stack))
-    # Ranks that poll for another, in a file or a store, are likelier to be many than the one that they await.
+    # Ranks that poll for another, in a file or a store, are likelier to be many than the one that
+    # they await.
     culprits = min(
         places, key=lambda ranks: (threads[ranks[0]].activity is Activity.SLEEPING, len(ranks))
     )
@@ -107,4 +108,7 @@ def _other_threads(job: Case, process: Process, stuck: Thread) -> Iterator[str]:
         thread for thread in process.threads if thread is not stuck and user_frame(thread.stack)
     ]
     for thread in others[:3]:
-        yield f"its thread {thread.name or thread.id} {holdup.doing(process, thread)} at {describe.site(job, thread.stack)}"
+        yield (
+            f"its thread {thread.name or thread.id} {holdup.doing(process, thread)} at "
+            f"{describe.site(job, thread.stack)}"
+        )

@@ -1,4 +1,4 @@
-"""One rank caught an error and skipped a collective, or waits in a handler with the error unprinted.
+"""One rank caught an error and skipped a collective, or waits in a handler before it is printed.
 
 An error that strikes one rank, such as running out of memory, takes that rank past the collectives
 that follow. If it is caught, or a `finally` waits for the other ranks first, nobody ever sees it.
@@ -83,7 +83,9 @@ def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
         kind=KIND,
         culprits=tuple(handling),
         cause=raised,
-        summary=f"{words.ranks(handling)} raised {error.type}, and called {op} before that was printed",
+        summary=(
+            f"{words.ranks(handling)} raised {error.type}, and called {op} before that was printed"
+        ),
         fix=f"mend that {error.type}. So that the next error shows, make no collective call in an "
         "`except` or a `finally`: move it to the end of the `try` block",
         evidence=Evidence(
@@ -130,8 +132,11 @@ def _skipped(job: Case, parting: Parting) -> Finding:
         cause=span,
         summary=f"{words.ranks(parting.culprits)} caught {name} and skipped "
         f"{describe.next_call(job, parting.fork.other)}, which {words.ranks(parting.others)} ran",
-        fix="let the error end the job, or have every rank skip the step. Keep collectives out of the "
-        "`try`, and agree after it:\n" + "\n".join(f"    {line}" for line in lines),
+        fix=(
+            "let the error end the job, or have every rank skip the step. Keep collectives out "
+            "of the `try`, and agree after it:\n"
+        )
+        + "\n".join(f"    {line}" for line in lines),
         evidence=Evidence(
             excerpts, sides.table(job, parting, []), notes=(*sides.slip_note(job, parting), *guess)
         ),

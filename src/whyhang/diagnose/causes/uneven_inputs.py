@@ -119,9 +119,10 @@ def _fix(job: Case, stayer: int, span: Span | None) -> str:
     wait = job.waits.get(stayer)
     if wait and describe.purpose(wait.event.stack) in ("gradients", "buffers", "DDP's forward"):
         return (
-            "give every rank the same number of batches, as DistributedSampler does, or let DDP stand "
-            "in for a rank that has run out, if the loop makes no collective of its own:\n"
-            "    with model.join():\n        for batch in loader: ..."
+            "give every rank the same number of batches, as DistributedSampler does, or let DDP "
+            "stand in for a rank that has run out, if the loop makes no collective of its own:\n"
+            "    with model.join():\n"
+            "        for batch in loader: ..."
         )
     dialect = Dialect.of(job, job.project.modules.get(span.file if span else ""))
     lines = [

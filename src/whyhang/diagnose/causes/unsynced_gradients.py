@@ -1,8 +1,8 @@
 """The optimizer stepped on gradients that were never averaged.
 
-Under `no_sync`, DDP leaves the gradients as each rank made them. A step right after such a backward,
-as for the last, partial window of gradient accumulation, moves each replica its own way, and nothing
-ever brings them together again. The job does not hang, so this is a warning.
+Under `no_sync`, DDP leaves the gradients as each rank made them. A step right after such a
+backward, as for the last, partial window of gradient accumulation, moves each replica its own way,
+and nothing ever brings them together again. The job does not hang, so this is a warning.
 
 ```diff
   for step in (1, 2, 3):
@@ -38,9 +38,15 @@ def find(job: Case) -> Finding | None:
         severity=Severity.WARNING,
         culprits=tuple(steps),
         cause=span,
-        summary=f"{words.ranks(steps)} stepped the optimizer on gradients from under `no_sync`, so the replicas drift apart",
-        fix="run the last forward and backward before every step outside `no_sync`, in a partial last window too:\n"
-        "    update = step % accumulate == 0 or step == len(loader)",
+        summary=(
+            f"{words.ranks(steps)} stepped the optimizer on gradients from under `no_sync`, so "
+            "the replicas drift apart"
+        ),
+        fix=(
+            "run the last forward and backward before every step outside `no_sync`, in a partial "
+            "last window too:\n"
+            "    update = step % accumulate == 0 or step == len(loader)"
+        ),
         evidence=Evidence(
             describe.excerpt(job, span, "the gradients were not averaged before this")
         ),

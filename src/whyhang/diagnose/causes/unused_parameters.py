@@ -1,7 +1,8 @@
 """DDP waits for gradients that a rank never made.
 
-DDP reduces a bucket once all of its parameters have a gradient. If a rank's loss leaves some out, as
-when a batch skips a head, that rank's backward returns without reducing, and the others wait in theirs.
+DDP reduces a bucket once all of its parameters have a gradient. If a rank's loss leaves some out,
+as when a batch skips a head, that rank's backward returns without reducing, and the others wait in
+theirs.
 
 ```diff
   class Net(nn.Module):
@@ -82,7 +83,7 @@ def find(job: Case) -> Finding | None:
 
 
 def _left_out(rank: Rank) -> Unused | None:
-    """From its last backward only: an earlier one may have been the first of two for one forward."""
+    """From its last backward only: an earlier one may be the first of two for one forward."""
     recent = next((e for e in reversed(rank.events) if e.act in (Act.UNUSED, Act.BACKWARD)), None)
     return recent.unused if recent else None
 
@@ -174,8 +175,9 @@ def _guards_of_output(
 def _fix(job: Case, unused: Unused) -> str:
     if unused.searched:
         return (
-            "DDP already looks for parameters that the model's output does not use, so the loss must "
-            "leave out part of that output. Keep every part in the loss, if only as `loss + 0 * part.sum()`"
+            "DDP already looks for parameters that the model's output does not use, so the loss "
+            "must leave out part of that output. Keep every part in the loss, if only as `loss + "
+            "0 * part.sum()`"
         )
     framework = frameworks.in_use(job)
     setting = framework.find_unused if framework else "`find_unused_parameters=True`"

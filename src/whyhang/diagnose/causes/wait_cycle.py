@@ -65,12 +65,16 @@ def _group(job: Case, number: int) -> str:
 
 def _fix(ops: list[str], tags: set[int]) -> str:
     if ops == ["recv", "send"] and len(tags) > 1:
-        return "a send meets only a recv with the same tag: use the same tags, in the same order, at both ends"
+        return (
+            "a send meets only a recv with the same tag: use the same tags, in the same order, "
+            "at both ends"
+        )
     if set(ops) <= {"send", "recv"}:
         return (
-            "a blocking send or recv returns only when its peer makes the matching call. Start both "
-            "before waiting for either:\n"
-            "    ops = [dist.P2POp(dist.isend, mine, to), dist.P2POp(dist.irecv, theirs, source)]\n"
+            "a blocking send or recv returns only when its peer makes the matching call. Start "
+            "both before waiting for either:\n"
+            "    ops = [dist.P2POp(dist.isend, mine, to), dist.P2POp(dist.irecv, theirs, "
+            "source)]\n"
             "    for work in dist.batch_isend_irecv(ops):\n"
             "        work.wait()"
         )
