@@ -36,9 +36,9 @@ def test_every_example_is_run():
 
 @pytest.mark.versions
 @pytest.mark.parametrize("kind", EXPECTED)
-def test_the_example_gets_its_verdict_and_the_fix_mends_it(jobs, kind):
+def test_the_example_gets_its_verdict(jobs, kind):
     culprits, line, ends_unasked = EXPECTED[kind]
-    faulty, mended = map(script, cause_pages.example(kind))
+    faulty = script(cause_pages.example(kind)[0])
 
     result = jobs.run(jobs.forked(faulty), *([] if ends_unasked else ["--timeout", "3"]))
 
@@ -46,4 +46,11 @@ def test_the_example_gets_its_verdict_and_the_fix_mends_it(jobs, kind):
     assert (finding["kind"], finding["culprits"]) == (kind, culprits), result.stderr
     assert line in faulty.split("\n")[finding["cause"]["line"] - 1], result.stderr
     assert (result.status == 0) == (finding["severity"] == "warning")
-    jobs.run(jobs.forked(mended)).assert_healthy()
+
+
+@pytest.mark.versions
+def test_each_fix_mends_its_example(jobs):
+    mended = {kind: script(cause_pages.example(kind)[1]) + "print('done')" for kind in EXPECTED}
+    result = jobs.run(jobs.one_after_another(mended))
+    result.assert_healthy()
+    assert result.stdout.count("done") == 2 * len(EXPECTED)

@@ -6,15 +6,13 @@ on real NCCL if there is a GPU, which the ranks then share.
 
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import PYTHON, marked_line, script
+from tests.support.jobs import PYTHON, ROOT, gpus, marked_line, script
 from tools import cause_pages
 
 pytestmark = pytest.mark.job
-ROOT = Path(__file__).parents[2]
 
 STAND_IN = """
 sys.path.insert(0, {folder!r})
@@ -57,11 +55,6 @@ for warm_up in range(2):
     train_step(torch.ones(4, 2))
 synchronize()
 """
-
-
-def gpus():
-    count = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
-    return int(subprocess.check_output([PYTHON, "-c", count])) if shutil.which("nvidia-smi") else 0
 
 
 @pytest.fixture(scope="session")
@@ -130,7 +123,8 @@ class Net(nn.Module):
     def forward(self, x):
         return self.body(x) + self.extra(x) if x.any() else self.body(x)  # cause
 
-DDP(Net().to(device))(torch.full((4, 2), float(rank), device=device)).sum().backward()
+net = DDP(Net().to(device))
+net(torch.full((4, 2), float(rank), device=device)).sum().backward()
 dist.barrier()
 """),
     "groups in opposite order": ("wait-cycle", [0, 1], """

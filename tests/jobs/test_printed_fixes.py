@@ -203,3 +203,18 @@ def test_a_metric_inside_join_that_completes_with_a_wrong_sum_is_still_an_error(
     result = jobs.run(jobs.forked(text))
     assert result.verdict == ("join-misuse", [1], marked_line(text))
     assert result.status != 0
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "with model.no_sync() if not batch.any() else contextlib.nullcontext():  # cause\n        model(batch).sum().backward()",
+        "loss = model(batch).sum()\n    if not batch.any():  # cause\n        loss = torch.zeros((), requires_grad=True)\n    loss.backward()",
+    ],
+    ids=["no_sync", "a constant loss"],
+)
+def test_a_backward_that_averages_on_one_rank_only_is_traced_to_its_branch(jobs, step):
+    data = "torch.tensor([[1.0, 1], [1, 1], [rank, 0], [1, 1]])"
+    text = script(f"for batch in DataLoader({data}):\n    {step}\ndist.barrier()\n")
+    result = jobs.run(jobs.forked(text))
+    assert result.verdict == ("divergent-branch", [0], marked_line(text)), result.stderr

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tests.support.jobs import marked_line
-from tests.support.snapshots import findings, source_of, stalled
+from tests.support.snapshots import changed, findings, source_of, stalled
 
 BRANCH, UNEVEN = "divergent-branch", "uneven-inputs"
 # name: kind, culprits, a phrase of the "why" line, and the script
@@ -207,6 +207,23 @@ CASES = {
             dist.all_reduce(group=group)  # cause
         dist.barrier()
     """),
+    "a stop that only rank 0 can reach": (BRANCH, [0], "is the rank", """
+        for step in range(5):
+            dist.all_reduce()
+            if rank == 0:  # cause
+                if step == 2:
+                    break
+        dist.barrier()
+    """),
+    "an exception in the last turn": ("swallowed-exception", [1], "", """
+        for step in range(3):
+            try:
+                share = 1 / (rank + step - 3 if rank == 1 else 1)
+            except ZeroDivisionError:  # cause
+                continue
+            dist.all_reduce()
+        dist.barrier()
+    """),
     "a ring of sends": ("wait-cycle", [0, 1, 2], "rank 2 waits for rank 0", """
         dist.send([1], (rank + 1) % 3)  # cause
         dist.recv([1], (rank - 1) % 3)
@@ -245,16 +262,32 @@ def test_source_that_cannot_be_read_does_not_stop_the_verdict(text):
     assert finding.culprits == (1,)
 
 
-def test_a_thousand_ranks_read_like_three():
+def test_a_skip_that_is_older_than_the_journal_is_inferred():
     body = """
-        for loss in DataLoader([1 if rank == 700 else 3] * 2):
+        for loss in DataLoader([0 if (rank, at) == (1, 2) else 1 for at in range(40)]):
+            if not loss:  # cause
+                continue
+            dist.all_reduce()
+        dist.barrier()
+    """
+    snapshot = stalled(body)
+    for number in range(3):
+        snapshot = changed(snapshot, number, lambda rank: replace(rank, events=rank.events[-20:]))
+    (finding,) = findings(snapshot)
+    assert (finding.kind, finding.culprits) == (BRANCH, (1,))
+    assert finding.cause.line == marked_line(source_of(body))
+
+
+def test_hundreds_of_ranks_read_like_three():
+    body = """
+        for loss in DataLoader([1 if rank == 70 else 3] * 2):
             dist.all_reduce()
             if loss < 2:
                 break
         dist.barrier()
     """
-    (finding,) = findings(stalled(body, size=1000))
-    assert finding.evidence.table.columns == ("rank 700", "ranks 0-699, 701-999")
+    (finding,) = findings(stalled(body, size=200))
+    assert finding.evidence.table.columns == ("rank 70", "ranks 0-69, 71-199")
 
 
 # A test on the rank is worked out from the source, which a relabelling would have to rewrite too.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from whyhang.source import edits
 PYTHON = os.environ.get("WHYHANG_TEST_PYTHON", sys.executable)
 WHYHANG = [sys.executable, "-m", "whyhang"]
 LAUNCH = str(Path(__file__).with_name("launch.py"))
+ROOT = Path(__file__).parents[2]
 LIMIT = 180
 IMPORTS = """\
 import concurrent.futures, contextlib, datetime, os, queue, signal, sys, threading, time
@@ -55,6 +57,11 @@ def script(body):
 def marked_line(text, mark="# cause"):
     (line,) = (number for number, each in enumerate(text.split("\n"), 1) if each.endswith(mark))
     return line
+
+
+def gpus():
+    count = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
+    return int(subprocess.check_output([PYTHON, "-c", count])) if shutil.which("nvidia-smi") else 0
 
 
 def free_port():
@@ -103,7 +110,12 @@ class Jobs:
         return name
 
     def forked(self, text, ranks=2):
-        return [PYTHON, LAUNCH, self.write(text), str(ranks)]
+        return [PYTHON, LAUNCH, str(ranks), self.write(text)]
+
+    def one_after_another(self, texts, ranks=2):
+        """Several jobs for the price of one import of torch."""
+        names = [self.write(text, f"{name}.py") for name, text in texts.items()]
+        return [PYTHON, LAUNCH, str(ranks), *names]
 
     def torchrun(self, text, ranks=2, *flags):
         address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -129,6 +141,7 @@ class Jobs:
                 "MASTER_PORT": str(free_port()),
                 "GLOO_SOCKET_IFNAME": "lo",
                 "HF_HUB_OFFLINE": "1",
+                "PYTHONDONTWRITEBYTECODE": "",
             }
             | self.env
         )

@@ -1,13 +1,19 @@
 """Starts ranks as torchrun does, but by forking after one import of torch, which is far quicker."""
 
+import gc
 import multiprocessing
 import os
 import runpy
 import sys
 from multiprocessing.connection import wait
 
-import torch
-import torch._dynamo  # optimizers import it, which takes longer than most test jobs
+gc.disable()  # collecting is a third of the time that these imports take
+
+import torch  # noqa: E402
+import torch._dynamo  # noqa: E402 - optimizers import it, which takes longer than most test jobs
+
+gc.freeze()
+gc.enable()
 
 
 def main(script, ranks):
@@ -33,4 +39,5 @@ def main(script, ranks):
 
 
 if __name__ == "__main__":
-    sys.exit(main(os.path.abspath(sys.argv[1]), int(sys.argv[2])))
+    scripts = [os.path.abspath(word) for word in sys.argv[2:] if word.endswith(".py")]
+    os._exit(max(main(script, int(sys.argv[1])) for script in scripts))

@@ -33,6 +33,8 @@ _DDP = "torch/nn/parallel/distributed.py"
 # What a call that the user never wrote is for, by a library function on its stack. First match
 # wins.
 _PURPOSES = (
+    ("whyhang/sync/_buckets.py", "send", "gradients"),
+    ("whyhang/sync/", "exchange", "a meeting of whyhang.sync"),
     ("torch/distributed/algorithms/join.py", "__exit__", "join standing in"),
     (_DDP, "_sync_module_buffers", "buffers"),
     (_DDP, "__init__", "DDP's set-up"),
@@ -48,8 +50,8 @@ TRAINING = ("gradients", "buffers", "DDP's forward", "FSDP", "SyncBatchNorm")
 
 def file(job: Job, path: str) -> str:
     folder = job.snapshot.folder
-    if path in job.snapshot.libraries:
-        return job.snapshot.libraries[path]
+    if name := job.snapshot.libraries.get(path) or job.snapshot.cells.get(path):
+        return name
     return path.removeprefix(os.path.join(folder, "")) if folder else path
 
 

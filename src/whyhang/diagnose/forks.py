@@ -100,12 +100,36 @@ class Forks:
             return
         for path, edges in mine.turns.items():
             others = theirs.turns.get(path)
-            if edges and others and edges != others:
-                edge = min(edges) if len(edges) == 1 else 1 - min(others)
-                if fork := self._weigh(
-                    path, {edge: one, 1 - edge: other}, len(edges) == len(others)
-                ):
-                    yield fork
+            if not edges or not others:
+                continue
+            if edges == others:
+                yield from self._by_rank_alone(path, one, other) if len(edges) > 1 else ()
+                continue
+            edge = min(edges) if len(edges) == 1 else 1 - min(others)
+            fork = self._weigh(path, {edge: one, 1 - edge: other}, len(edges) == len(others))
+            yield from [fork] if fork else ()
+            if path[-1].node.role is Role.LOOP and not (fork and (fork.seen or fork.trail)):
+                # Nothing shows the loop to be shorter, so an exception may have cut its last turn.
+                fetch = (*path[:-1], Point(path[-1].function, _fetch_of(path[-1])))
+                turn = [Leg(fetch, leg.end, TAKEN) for leg in (my_leg, their_leg)]
+                yield from self._caught(one, other, *turn)
+        yield from self._caught(one, other, my_leg, their_leg)
+
+    def _by_rank_alone(self, path: Path, one: Walker, other: Walker) -> Iterator[Fork]:
+        """Either way fits both ranks, but a test on the rank lets only one of them get
+        to a jump.
+        """
+        for edge in (TAKEN, NOT_TAKEN) if _is_condition(path[-1].node) else ():
+            walkers = {edge: one, 1 - edge: other}
+            if all(self._is_ruled_out(path[-1], 1 - way, each) for way, each in walkers.items()):
+                fork = self._weigh(path, walkers, is_only_way=False)
+                if fork and fork.deed is Deed.LEFT_LOOP:
+                    yield replace(fork, support=fork.support - _SEEN)
+
+    def _caught(self, one: Walker, other: Walker, my_leg: Leg, their_leg: Leg) -> Iterator[Fork]:
+        mine, theirs = self._route(my_leg), self._route(their_leg)
+        if mine is None or theirs is None:
+            return
         for walker, route, peer, peers in ((one, mine, other, theirs), (other, theirs, one, mine)):
             for path in route.handlers:
                 if path not in peers.handlers and isinstance(
@@ -282,6 +306,10 @@ def _has_raised(hop: Hop) -> bool:
         return True
     callers = user_frames(start.stack)
     return start.act is Act.FORWARD and user_frames(end.stack)[: len(callers)] != callers
+
+
+def _fetch_of(loop: Point) -> Node:
+    return loop.function.flow.before(loop.node)[0]
 
 
 def _is_condition(branch: Node) -> bool:

@@ -54,9 +54,21 @@ _ACCELERATE = Framework(
 )
 
 
+_SYNC = Framework(
+    ("whyhang/sync/_steps.py",),
+    find_unused="`find_unused_parameters=True`",
+    agree="decide by `sync.any(condition)`, which is the same on every rank. In the body of "
+    "`sync.steps`, use `sync.Mean`, `sync.gather` or `sync.any` in place of raw collectives: they "
+    "cover just the ranks that get there",
+    even_batches="or, since `sync.steps` allows any number, use `sync.Mean`, `sync.gather` or "
+    "`sync.any` in its body in place of raw collectives and SyncBatchNorm",
+    on_every_rank="`sync.on_main(function)` runs that part on rank 0",
+)
+
+
 def in_use(job: Job) -> Framework | None:
     stacks = {event.stack for rank in job.ranks.values() for event in rank.events}
-    for framework in (_LIGHTNING, _TRANSFORMERS, _ACCELERATE):
+    for framework in (_LIGHTNING, _TRANSFORMERS, _ACCELERATE, _SYNC):
         if any(
             passes_through(stack, package) for stack in stacks for package in framework.packages
         ):

@@ -7,12 +7,13 @@ branch, on a value that differs by rank, can have kept that rank from it?
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on
 from whyhang.diagnose.job import Job
-from whyhang.diagnose.segments import Hop, Mark
+from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import user_frames
 from whyhang.model.events import Act, Event, State
@@ -55,11 +56,19 @@ def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | N
     return next((fork for fork in forks if fork.deed is Deed.SKIPPED), None)
 
 
-def silent_backward(job: Job, one: Walker, other: Walker) -> Fork | None:
-    """Both ranks ran one backward, which averaged the gradients on only one of them."""
-    if one.hop[0] != other.hop[0] or _reduces(one.hop) == _reduces(other.hop):
+def silent_backward(job: Job, segments: dict[int, Segment]) -> Fork | None:
+    """Between the same two calls, one of two ranks ran more backward passes that
+    averaged nothing.
+    """
+    passes = {
+        rank: [hop for hop in itertools.pairwise(segment) if hop[0].act is Act.BACKWARD]
+        for rank, segment in segments.items()
+    }
+    silent = {rank: [hop for hop in hops if not _reduces(hop)] for rank, hops in passes.items()}
+    fewer, more = sorted(silent, key=lambda rank: len(silent[rank]))
+    if len(silent[fewer]) == len(silent[more]) or len(silent[fewer]) == len(passes[fewer]):
         return None
-    culprit, innocent = (other, one) if _reduces(one.hop) else (one, other)
+    culprit, innocent = Walker(more, silent[more][-1]), Walker(fewer, passes[fewer][-1])
     for function in job.project.functions:
         for part in filter(_keeps_gradients_local, function.parts):
             for branch, edge in function.flow.guards(function.node_of(part)):
@@ -72,9 +81,8 @@ def silent_backward(job: Job, one: Walker, other: Walker) -> Fork | None:
 
 
 def _reduces(hop: Hop) -> bool:
-    start, end = hop
-    is_inside = user_frames(start.stack) == user_frames(end.stack)
-    return start.act is Act.BACKWARD and end.act is Act.CALL and is_inside
+    backward, following = hop
+    return following.act is Act.CALL and user_frames(following.stack) == user_frames(backward.stack)
 
 
 def _keeps_gradients_local(part: ast.AST) -> bool:

@@ -42,7 +42,7 @@ class Job:
         sources = {
             file: text for file, text in self.snapshot.sources.items() if file not in skipped
         }
-        return Project(sources, self.snapshot.modules)
+        return Project(sources, self.snapshot.modules, tuple(self.snapshot.cells))
 
     @cached_property
     def pairing(self) -> Pairing:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from whyhang.model.code import user_frame
+from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Call, Carries, Event, Lane, State
 from whyhang.model.snapshot import Rank
 
@@ -142,4 +142,6 @@ def _reduces_from_different_lines(slot: Slot) -> bool:
         call.op not in ("all_reduce", "reduce_scatter") for call in slot.calls.values()
     ):
         return False
+    if any(passes_through(event.stack, "whyhang/sync/") for event in slot.events.values()):
+        return False  # its buckets leave in one order, from whichever line a rank is at
     return len({_line(event) for event in slot.events.values()}) > 1

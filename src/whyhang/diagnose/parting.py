@@ -165,10 +165,12 @@ class _Search:
         if min(map(len, unbatched)) > 1:
             hops += itertools.islice(divergences(*unbatched), _MOST_DIVERGENCES)
         for mine, theirs in hops:
-            walkers = Walker(one, mine), Walker(other, theirs)
-            fork = inferred.silent_backward(self._job, *walkers) or self._forks.best(*walkers)
+            fork = self._forks.best(Walker(one, mine), Walker(other, theirs))
             if fork and not self._may_yet_call(fork):
                 yield fork
+        fork = inferred.silent_backward(self._job, {one: pair[0], other: pair[1]})
+        if fork and not self._may_yet_call(fork):
+            yield fork
 
     def _may_yet_call(self, fork: Fork) -> bool:
         """A rank that is still at work has skipped nothing: it may call from another line."""

@@ -18,6 +18,7 @@ from whyhang.source.locate import Point
 from whyhang.source.origins import Trail
 
 _MOST_VALUES = 5
+INFERRED = "the branch is inferred from the source and the ranks' last calls"
 LATER = "the values were read at the stall, which may be later than the branch"
 
 

@@ -12,7 +12,7 @@ from whyhang.model.snapshot import Rank
 _UNDER_WAY = (State.ENTERED, State.AWAITED)
 _IN_FLIGHT = 2  # the most calls that torch's C++ helpers issue before they wait
 # Where a thread waits for some earlier call in C++, and the probe cannot see for which.
-_UNSEEN_WAITS = ("torch/distributed/", "torch/futures/", "torch/autograd/graph.py", "torch/_ops.py")
+UNSEEN_WAITS = ("torch/distributed/", "torch/futures/", "torch/autograd/graph.py", "torch/_ops.py")
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Waits:
         in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
         if is_last and thread.stack == issued[-1].stack and not in_backward:
             return [event for event in issued[-_IN_FLIGHT:] if event.stack == thread.stack]
-        in_torch = any(frame.is_in(place) for frame in thread.stack[-1:] for place in _UNSEEN_WAITS)
+        in_torch = any(frame.is_in(place) for frame in thread.stack[-1:] for place in UNSEEN_WAITS)
         may_wait = in_torch and thread.activity is Activity.LOCK
         on_device = (event for event in issued if event.call and not event.call.lane.blocks_host)
         return [event for event in (issued if may_wait else on_device) if self._is_doomed(event)][

@@ -59,9 +59,7 @@ def _at_the_branch(job: Case, parting: Parting) -> Finding:
     values = sides.value_rows(job, point, fork.trail, edges)
     reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
     remedy = _remedy(job, parting)
-    guess = (
-        () if fork.seen else ("the branch is inferred from the source and the ranks' last calls",)
-    )
+    guess = () if fork.seen else (sides.INFERRED,)
     return Finding(
         kind=KIND,
         culprits=parting.culprits

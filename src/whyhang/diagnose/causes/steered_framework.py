@@ -37,7 +37,9 @@ def find(job: Case) -> Finding | None:
     stopped = parting.culprits if parting else _no_longer_training(job)
     if stopped and (lever := steering.flag_behind(job, parting)):
         return _flag_set_unevenly(job, lever, stopped, parting)
-    return _inside_library(job, parting) if parting and parting.fork.seen else None
+    fork = parting.fork if parting else None
+    is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.trail))
+    return _inside_library(job, parting) if parting and is_sure else None
 
 
 def _no_longer_training(job: Case) -> tuple[int, ...]:
@@ -131,8 +133,9 @@ def _inside_library(job: Case, parting: Parting) -> Finding:
         fix=_AGREE,
         evidence=Evidence(
             describe.excerpt(job, span, "calls the library")
-            + describe.excerpt(job, branch, label, below=1),
+            + describe.excerpt(deep, branch, label, below=1),
             sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.trail, edges)),
             describe.why(deep, "the test", fork.trail),
+            notes=() if fork.seen else (sides.INFERRED,),
         ),
     )

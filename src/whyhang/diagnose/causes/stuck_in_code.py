@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from whyhang.diagnose import describe, holdup
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.waits import UNSEEN_WAITS
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -29,17 +30,19 @@ def find(job: Case) -> Finding | None:
     if not threads or not job.in_trouble:
         return _before_any_rank(job)
     places = describe.by_behaviour(threads, lambda number: user_frame(threads[number].stack))
-    # Ranks that poll for another, in a file or a store, are likelier to be many than the one that
-    # they await.
-    culprits = min(
-        places, key=lambda ranks: (threads[ranks[0]].activity is Activity.SLEEPING, len(ranks))
-    )
+    culprits = min(places, key=lambda ranks: (_may_await_a_rank(threads[ranks[0]]), len(ranks)))
     subject = (
         words.ranks_do(culprits, "is", "are")
         if job.is_stalled
         else words.ranks_do(culprits, "was", "were")
     )
     return _finding(job, subject, culprits, job.ranks[culprits[0]].process, threads[culprits[0]])
+
+
+def _may_await_a_rank(thread: Thread) -> tuple[bool, bool]:
+    """In a call that the journal lacks, or by polling a file or a store."""
+    in_torch = any(frame.is_in(place) for frame in thread.stack[-1:] for place in UNSEEN_WAITS)
+    return in_torch, thread.activity is Activity.SLEEPING
 
 
 def _stuck_thread(job: Case, number: int) -> Thread | None:
