@@ -80,14 +80,14 @@ def watch_command(
     # Imported late, so that --help is quick and other systems get the line above.
     from whyhang.watcher.lookout import Options
     from whyhang.watcher.run_folder import RunFolder, UnusableFolder
-    from whyhang.watcher.watch import Watch
+    from whyhang.watcher.wrapping import Wrapping
 
     try:
         folder = RunFolder(out)
     except UnusableFolder as error:
         raise click.UsageError(str(error)) from error
     try:
-        watch = Watch(command, folder, Options(timeout, keep))
+        watch = Wrapping(command, folder, Options(timeout, keep))
     except OSError as error:
         folder.abandon()
         hint = (

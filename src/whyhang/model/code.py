@@ -18,9 +18,7 @@ class Span(Struct, frozen=True, omit_defaults=True):
 class Frame(Struct, frozen=True, array_like=True, cache_hash=True):
     file: str
     function: str
-    library: (
-        str | None
-    )  # the path within a library, such as torch/optim/sgd.py; None for the user's
+    library: str | None  # its path within a library, as torch/optim/sgd.py; None for the user's
     line: int
     end_line: int | None = None
     column: int | None = None
@@ -32,11 +30,10 @@ class Frame(Struct, frozen=True, array_like=True, cache_hash=True):
 
     @property
     def is_in_framework(self) -> bool:
-        """In a library other than torch and Python's own."""
+        """In a library other than torch, whyhang and Python's own."""
         package = (self.library or "torch").partition("/")[0].removesuffix(".py")
-        return (
-            package.isidentifier() and package != "torch" and package not in sys.stdlib_module_names
-        )
+        is_base = package in ("torch", "whyhang") or package in sys.stdlib_module_names
+        return package.isidentifier() and not is_base
 
     def is_in(self, library: str, *functions: str) -> bool:
         """Whether this is under that library path and, if any are named, one of those functions."""

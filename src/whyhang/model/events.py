@@ -82,9 +82,7 @@ class Act(str, Enum):
     STEP = "step"
     UNUSED = "unused"
     WRAP = "wrap"  # DDP's constructor
-    RAISED = (
-        "raised"  # an exception passed through the probe, or is being handled at the next event
-    )
+    RAISED = "raised"  # an exception passed through the probe, or is handled at the next event
     REPLAY = "replay"  # of a CUDA graph, whose collectives the probe does not see
 
 

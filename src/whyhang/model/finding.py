@@ -7,6 +7,7 @@ from msgspec import Struct
 from whyhang.model.code import Span
 
 SCHEMA = 1
+FOUND = 3  # the exit status for a report with an error
 
 
 class Kind(str, Enum):

@@ -20,9 +20,7 @@ class Rank(Struct, frozen=True):
     number: int
     process: Process
     events: tuple[Event, ...] = ()  # the latest, oldest first
-    counts: dict[
-        Lane, int | None
-    ] = {}  # calls so far, None if forgotten; an unlisted lane has none
+    counts: dict[Lane, int | None] = {}  # calls so far, None if forgotten; if unlisted, none
     quiet_for: float = 0.0  # seconds since its last progress
     blind: bool = False  # its probe has stopped, so calls may be missing
     moved_on: bool = False  # its process has since joined another world
@@ -56,3 +54,4 @@ class Snapshot(Struct, frozen=True):
     modules: dict[str, str] = {}  # the file of each of the user's modules
     program: str = ""  # the name of the command that started the job
     folder: str = ""  # paths are shown relative to this
+    cells: dict[str, str] = {}  # a notebook's, oldest first: by file, what its front end calls each

@@ -6,20 +6,24 @@ import sys
 
 PROBE = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/")
+_MAY_BE_CHECKED_OUT = ("torch", "whyhang")
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 
 def library_path(file: str) -> str | None:
     """The file's path within its library, such as `torch/optim/sgd.py`; None for the user's."""
+    if file.startswith("<ipython-input-"):
+        return None
     if file.startswith("<"):
         return None if file in ("<string>", "<stdin>") and _runs_typed_code() else file
     if file.startswith(_own_installed_code()):
         return None
     if installed := _INSTALLED.match(file):
         return file[installed.end() :]
-    torch = getattr(sys.modules.get("torch"), "__file__", None)
-    if torch and file.startswith(os.path.dirname(torch) + os.sep):
-        return "torch" + file.removeprefix(os.path.dirname(torch))
+    for package in _MAY_BE_CHECKED_OUT:
+        home = os.path.dirname(_file_of(sys.modules.get(package)) or "")
+        if home and file.startswith(home + os.sep):
+            return package + file.removeprefix(home)
     for root in (_STANDARD, PROBE, os.path.join(sys.prefix, "bin", "")):
         if file.startswith(root):
             return file.removeprefix(root)
@@ -50,12 +54,14 @@ def _runs_typed_code() -> bool:
 
 
 def _own_installed_code() -> tuple[str, ...]:
-    """An installed package that is run as the program is the user's code, unless it is torch."""
+    """An installed package that is run as the program is the user's code, with exceptions."""
     main = _file_of(sys.modules.get("__main__")) or ""
     installed = _INSTALLED.match(main)
     if installed is None:
         return ()
     package, slash, _ = main[installed.end() :].partition("/")
     return (
-        () if package in ("torch", "ipykernel_launcher.py") else (installed[0] + package + slash,)
+        ()
+        if package in (*_MAY_BE_CHECKED_OUT, "ipykernel_launcher.py")
+        else (installed[0] + package + slash,)
     )

@@ -5,6 +5,7 @@ This runs at the start of every Python in the job, so it imports next to nothing
 
 from __future__ import annotations
 
+import os
 import sys
 
 from .pulse import Pulse
@@ -71,4 +72,34 @@ class _Announcing:
 
 
 def watch(folder: str) -> None:
-    sys.meta_path.insert(0, ImportWatch(folder))
+    """Starts the probe. Under `whyhang.watch()`, torch may have been imported already."""
+    sys.meta_path.insert(0, finder := ImportWatch(folder))
+    if C10D in sys.modules:
+        originals = dict(vars(sys.modules[C10D]))
+        finder.loaded(sys.modules[C10D])
+        _replace_copies(originals, vars(sys.modules[C10D]))
+    if sys.modules.get("torch") is not None:
+        finder.loaded(sys.modules["torch"])
+
+
+def is_watching() -> bool:
+    """By name, since the probe may have been loaded as another package."""
+    return any(type(finder).__name__ == ImportWatch.__name__ for finder in sys.meta_path)
+
+
+def environment(folder: str) -> dict[str, str]:
+    """The variables that start the probe in every Python that inherits them."""
+    from .layout import FOLDER_VARIABLE
+
+    boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+    path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
+    return {"PYTHONPATH": path, FOLDER_VARIABLE: folder}
+
+
+def _replace_copies(originals: dict[str, Any], current: dict[str, Any]) -> None:
+    """In the modules that have imported the hooked functions by name."""
+    hooks = {id(old): current[name] for name, old in originals.items() if current[name] is not old}
+    for module in list(sys.modules.values()):
+        if isinstance(module, type(sys)):
+            names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
+            names.update({n: hooks[id(v)] for n, v in list(names.items()) if id(v) in hooks})

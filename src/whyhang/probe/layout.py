@@ -19,6 +19,8 @@ FOLDER_VARIABLE = "WHYHANG_JOURNAL"
 NOTES, RING, ANSWER = ".notes", ".ring", ".answer"
 CONTROL = "control"
 DUMPS = "dumps"  # where faulthandler writes the stack of a thread that got SIGURG
+HOSTS = "hosts"  # a folder with an empty file for each pid that has called whyhang.watch()
+CAUGHT_UP = "\0\n"  # the watcher tells a notebook that it has said all that it has to
 
 # control: the request's number, and whether all processes are to answer, with their variables.
 REQUEST = struct.Struct("<I?")
@@ -69,7 +71,5 @@ STATES = ("entered", "issued", "awaited", "done", "failed", "timed-out", "reject
 ENTERED, ISSUED, AWAITED, DONE, FAILED, TIMED_OUT, REJECTED, EXHAUSTED = range(len(STATES))
 
 PATIENCE = 120.0  # seconds; a wait that gives up sooner is taken to be planned
-BALANCE_MODULUS = (
-    2**61 - 1
-)  # the balances of an all-to-all sum to 0 modulo this if its splits match
+BALANCE_MODULUS = 2**61 - 1  # an all-to-all's balances sum to 0 modulo this if its splits match
 HOST_BLOCKING = ("gloo", "mpi")  # backends whose wait() returns only when the call is complete

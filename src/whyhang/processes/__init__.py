@@ -1,1 +1,1 @@
-"""Starts, finds and ends trees of processes. It signals only descendants of this process."""
+"""Starts, finds and ends trees of processes. It signals only those of the job at hand."""

@@ -1,6 +1,7 @@
-"""The processes below this one."""
+"""The processes of one job."""
 
 import contextlib
+import os
 import time
 from collections.abc import Collection, Iterable
 
@@ -10,15 +11,38 @@ _GRACE = 0.5  # a rank that is blocked in C++ never runs its handler for SIGTERM
 _ROUNDS = 10
 
 
-def descendants(of: Iterable[int] | None = None) -> list[psutil.Process]:
-    """The live ones, with the processes `of` themselves; without `of`, the whole job."""
-    everyone = psutil.Process().children(recursive=True)
-    if of is not None:
-        roots = set(of)
-        everyone = [
-            process for process in everyone if roots & {process.pid, *ancestors(process.pid)}
-        ]
-    return [process for process in everyone if _lives(process)]
+class Tree:
+    """All below this process, and the processes that it adopts with all below them."""
+
+    def __init__(self) -> None:
+        self._roots = {psutil.Process()}
+
+    def adopt(self, pid: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._roots.add(psutil.Process(pid))
+
+    def descendants(self, of: Iterable[int] | None = None) -> list[psutil.Process]:
+        """The live ones, with the processes `of` themselves; without `of`, the whole job."""
+        everyone = set(self._roots)
+        for root in self._roots:
+            with contextlib.suppress(psutil.Error):
+                everyone.update(root.children(recursive=True))
+        if of is not None:
+            tops = set(of)
+            everyone = {each for each in everyone if tops & {each.pid, *ancestors(each.pid)}}
+        return [each for each in everyone if each.pid != os.getpid() and _lives(each)]
+
+    def end(self, pids: Collection[int] | None = None) -> None:
+        """Ends these processes and all below them; without `pids`, the whole job."""
+        doomed = self.descendants(pids)
+        _signal(doomed, "terminate")
+        _outwait(doomed, _GRACE)
+        for _ in range(_ROUNDS):  # a dying launcher may still start another
+            doomed = [each for each in {*doomed, *self.descendants(pids)} if _lives(each)]
+            if not doomed:
+                return
+            _signal(doomed, "kill")
+            _outwait(doomed, _GRACE)
 
 
 def ancestors(pid: int) -> list[int]:
@@ -26,19 +50,6 @@ def ancestors(pid: int) -> list[int]:
         return [parent.pid for parent in psutil.Process(pid).parents()]
     except psutil.Error:
         return []
-
-
-def end(pids: Collection[int] | None = None) -> None:
-    """Ends these processes and all below them; without `pids`, the whole job."""
-    doomed = descendants(pids)
-    _signal(doomed, "terminate")
-    _outwait(doomed, _GRACE)
-    for _ in range(_ROUNDS):  # a dying launcher may still start another
-        doomed = [process for process in {*doomed, *descendants(pids)} if _lives(process)]
-        if not doomed:
-            return
-        _signal(doomed, "kill")
-        _outwait(doomed, _GRACE)
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
@@ -51,9 +62,8 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
 
 def _signal(processes: list[psutil.Process], how: str) -> None:
     for process in processes:
-        with contextlib.suppress(
-            psutil.Error
-        ):  # psutil checks that the pid is still that process's
+        # psutil checks that the pid is still that process's.
+        with contextlib.suppress(psutil.Error):
             getattr(process, how)()
 
 

@@ -207,6 +207,8 @@ class _Evaluation:
                 answer := (answers | {"is_initialized": True, "is_available": True}).get(name)
             ) is not None:
                 return answer
+        if full_name == "whyhang.sync.rank":
+            return self.known.rank
         if full_name in ("os.getenv", "os.environ.get") and call.args:
             return self._rank_called(getattr(call.args[0], "value", None))
         if name == "len" and call.args:

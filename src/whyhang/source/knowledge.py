@@ -18,9 +18,10 @@ class Origin(Enum):
 
 _CALLS = {
     Origin.RANK: "*.get_rank *.get_node_local_rank *.get_local_rank *.get_group_rank *.Get_rank "
-    "torch.cuda.current_device",
+    "torch.cuda.current_device whyhang.sync.rank",
     Origin.DATA: (
-        "*DataLoader *DistributedSampler *.split_dataset_by_node *.split_between_processes"
+        "*DataLoader *DistributedSampler *.split_dataset_by_node *.split_between_processes "
+        "whyhang.sync.shard"
     ),
     Origin.CLOCK: "time.time time.time_ns time.monotonic* time.perf_counter* time.process_time "
     "time.strftime datetime.*.now datetime.*.utcnow datetime.*.today timeit.default_timer",
@@ -64,13 +65,14 @@ EQUALISERS = frozenset(
 _EQUAL_RESULTS = (
     "*.get_world_size *.gather_for_metrics *accelerator.gather *accelerator.reduce *.all_gather "
     "*.all_reduce *.broadcast *.check_trigger *.reduce_boolean_decision *.gather_object "
-    "*.broadcast_object_list *.full_tensor"
+    "*.broadcast_object_list *.full_tensor *.compute whyhang.sync.any whyhang.sync.gather "
+    "whyhang.sync.on_main whyhang.sync.load"
 )
 
 # Calls whose result has as many items as their first argument, or as the object that they are on.
 KEEP_SIZE = frozenset(
     "enumerate list tuple sorted reversed iter dict zip tqdm trange track items keys values copy "
-    "islice DataLoader TensorDataset prepare to cuda cpu detach clone tolist".split()
+    "islice DataLoader TensorDataset prepare to cuda cpu detach clone tolist steps".split()
 )
 
 

@@ -26,7 +26,7 @@ class Point:
     node: Node
     direct: bool = field(
         default=True, compare=False
-    )  # called by the point before, not by a library
+    )  # no library's frame is between it and the last
 
 
 Path = tuple[Point, ...]  # outermost first

@@ -22,19 +22,46 @@ _COMMON_METHODS = frozenset(
 
 class Project:
     def __init__(
-        self, sources: Mapping[str, str], modules: Mapping[str, str] | None = None
+        self,
+        sources: Mapping[str, str],
+        modules: Mapping[str, str] | None = None,
+        cells: tuple[str, ...] = (),
     ) -> None:
-        """`sources` is the text of each file, and `modules` the file of each importable name."""
-        self._sources, self._files = sources, modules or {}
+        """`sources` is the text of each file, and `modules` the file of each importable name.
+
+        `cells` are files that share their globals, in the order in which they ran.
+        """
+        self._sources, self._files, self._cells = sources, modules or {}, cells
         names = {file: name for name, file in self._files.items() if not name.startswith("__")}
         self.modules: dict[str, Module] = {}
         for file, text in sources.items():
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 self.modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
         self._by_name = {module.name: module for module in self.modules.values()}
+        self._share_globals([self.modules[cell] for cell in cells if cell in self.modules])
+
+    def _share_globals(self, cells: list[Module]) -> None:
+        """As if each cell imported the names that it does not define from the last one
+        that does.
+        """
+        own = {
+            cell: {
+                *self._names_stored(cell.top),
+                *cell.classes,
+                *(f.name for f in cell.functions if f.parent is cell.top and f.owner is None),
+            }
+            for cell in cells
+        }
+        shared: dict[str, str] = {}
+        for cell in cells:
+            shared |= {name: f"{cell.name}.{name}" for name in own[cell]} | cell.imports
+        for cell in cells:
+            cell.imports = {
+                n: full for n, full in shared.items() if n not in own[cell]
+            } | cell.imports
 
     def with_text(self, file: str, text: str) -> Project:
-        return Project({**self._sources, file: text}, self._files)
+        return Project({**self._sources, file: text}, self._files, self._cells)
 
     @cached_property
     def functions(self) -> list[Function]:

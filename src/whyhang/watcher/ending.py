@@ -5,7 +5,7 @@ from collections.abc import Collection
 from whyhang.evidence import procfs
 from whyhang.model.process import Activity
 from whyhang.model.snapshot import World
-from whyhang.processes import tree
+from whyhang.processes.tree import Tree, cpu_seconds
 
 _BLOCKED_FOR = 1.0
 _ASLEEP_FOR = 10.0  # it may be pausing before the next trial, or polling for ranks that are gone
@@ -15,32 +15,33 @@ _BUSY_SHARE = 0.1  # of a core
 class Ending:
     """A launcher may exit, restart its ranks or start the next trial, and is given the time to."""
 
-    def __init__(self) -> None:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
         self.ended: set[int] = set()  # worlds
         self._interrupted: list[World] = []
         self._vigil: _Vigil | None = None
 
     def end(self, world: World, now: float) -> None:
         self.ended.add(world.index)
-        tree.end(_pids([world]))
-        self._vigil = _Vigil(now, None)
+        self._tree.end(_pids([world]))
+        self._vigil = _Vigil(self._tree, now, None)
 
     def end_unless_busy(self, worlds: list[World], now: float) -> None:
         """After Ctrl-C. A rank blocked in C++ never sees it; another may be saving its work."""
-        self._interrupted, self._vigil = worlds, _Vigil(now, _pids(worlds))
+        self._interrupted, self._vigil = worlds, _Vigil(self._tree, now, _pids(worlds))
 
     def follow(self, now: float, *, has_work: bool) -> None:
         if self._vigil is None:
             return
         if has_work and not self._interrupted:
-            self._vigil = _Vigil(now, None)
+            self._vigil = _Vigil(self._tree, now, None)
         elif self._vigil.is_idle(now):
             interrupted, self._interrupted, self._vigil = self._interrupted, [], None
             for world in interrupted:
-                if tree.descendants(_pids([world])):
+                if self._tree.descendants(_pids([world])):
                     self.end(world, now)
             if not interrupted:
-                tree.end()
+                self._tree.end()
 
     def call_off(self) -> None:
         """The launcher has started another world, so it is well."""
@@ -56,15 +57,15 @@ def _pids(worlds: list[World]) -> list[int] | None:
 
 
 class _Vigil:
-    def __init__(self, now: float, pids: Collection[int] | None) -> None:
+    def __init__(self, tree: Tree, now: float, pids: Collection[int] | None) -> None:
         processes = tree.descendants(pids)
-        self._pids, self._idle_since = pids, now
+        self._tree, self._pids, self._idle_since = tree, pids, now
         self._known = set(processes)
-        self._cpu = tree.cpu_seconds(processes)
+        self._cpu = cpu_seconds(processes)
 
     def is_idle(self, now: float) -> bool:
-        processes = tree.descendants(self._pids)
-        cpu, idle_for = tree.cpu_seconds(processes), now - self._idle_since
+        processes = self._tree.descendants(self._pids)
+        cpu, idle_for = cpu_seconds(processes), now - self._idle_since
         has_started_more = not self._known.issuperset(processes)
         if has_started_more or abs(cpu - self._cpu) > _BUSY_SHARE * max(idle_for, 1.0):
             self._idle_since, self._cpu = now, cpu

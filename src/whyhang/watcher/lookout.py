@@ -31,6 +31,7 @@ _NOBODY = World(NO_WORLD, 0, (), Condition.STALLED)  # before the first rank, or
 class Options:
     timeout: float | None = None
     keep: bool = False
+    notebook: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ class Lookout:
 
     @property
     def may_end(self) -> bool:
-        in_notebook = any(member.process().notebook for member in self._roster.members)
-        return not self._options.keep and not in_notebook
+        return not self._options.keep and not self._in_notebook
+
+    @property
+    def _in_notebook(self) -> bool:
+        return self._options.notebook or any(m.process().notebook for m in self._roster.members)
 
     def look(self, now: float) -> Iterator[Hang]:
         quiet = self._quiet()
@@ -120,7 +124,7 @@ class Lookout:
     def _quiet(self) -> dict[int, float]:
         """By world, the longest silence of one of its ranks, if that is worth a glance."""
         quiet = {world.index: max(map(self._silence.of, world.pids)) for world in self.open_worlds}
-        if not self._roster.live_worlds and NO_WORLD not in self._settled:
+        if not (self._roster.live_worlds or NO_WORLD in self._settled or self._in_notebook):
             quiet[NO_WORLD] = self._silence.of_job
         return {index: seconds for index, seconds in quiet.items() if seconds >= _FIRST_GLANCE}
 
@@ -209,14 +213,11 @@ class Lookout:
             return  # a launcher that lingers after that is only its effect
         snapshot = self._observer.full_snapshot(world)
         findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
-        shown = {
-            os.path.join(snapshot.folder, e.file) for f in findings for e in f.evidence.excerpts
-        }
-        self._verdicts.record(
-            world.index,
-            findings,
-            {file: snapshot.sources[file] for file in shown & snapshot.sources.keys()},
-        )
+        shown = {excerpt.file for finding in findings for excerpt in finding.evidence.excerpts}
+        files = {os.path.join(snapshot.folder, name) for name in shown}
+        files |= {file for file, label in snapshot.cells.items() if label in shown}
+        quoted = {file: snapshot.sources[file] for file in files & snapshot.sources.keys()}
+        self._verdicts.record(world.index, findings, quoted)
 
     def _record_unwatched(self) -> None:
         snapshot = self._observer.snapshot([])

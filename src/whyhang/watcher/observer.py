@@ -13,9 +13,11 @@ from whyhang.diagnose.proof import is_debugged
 from whyhang.evidence import live, procfs
 from whyhang.evidence.roster import Rendezvous, Roster, Seat
 from whyhang.evidence.sources import Sources
+from whyhang.model.code import user_frame
+from whyhang.model.process import Process
 from whyhang.model.snapshot import Condition, Rank, Snapshot, World
 from whyhang.probe import layout
-from whyhang.processes import tree
+from whyhang.processes.tree import Tree, ancestors
 from whyhang.watcher.sightings import Sightings
 from whyhang.watcher.silence import Silence
 
@@ -25,14 +27,18 @@ GLANCE = 256  # events per rank: enough to see who waits for whom
 class Observer:
     def __init__(self, folder: Path, program: str) -> None:
         self.roster, self.silence = Roster(folder), Silence(time.monotonic())
-        self.saw_torch = False
+        self.tree, self.saw_torch = Tree(), False
+        self.cells: dict[str, str] = {}
         self._sources, self._probes = Sources(), live.Probes(folder)
-        self._sightings = Sightings(self._probes, self.roster)
+        self._sightings = Sightings(self._probes, self.roster, self.tree)
         self._libraries: dict[str, str] = {}
         self._program, self._folder = program, os.getcwd()
 
     def close(self) -> None:
         self._probes.close()
+
+    def keep_cell(self, file: str, label: str, text: str) -> None:
+        self.cells[file], self._sources.texts[file] = label, text
 
     def poll(self, reaped: dict[int, int] | None = None) -> None:
         """`reaped` is the exit statuses of our own children that have ended."""
@@ -51,16 +57,20 @@ class Observer:
         """An import is progress for the rank above it, or for a world that still lacks a rank."""
         worlds = self.roster.live_worlds
         ranks = {rank for world in worlds for rank in world.pids}
-        above = [each for each in (pid, *tree.ancestors(pid)) if each in ranks][:1]
+        above = [each for each in (pid, *ancestors(pid)) if each in ranks][:1]
         lacking = [rank for world in worlds if len(world.seats) < world.size for rank in world.pids]
         self.silence.progress(above or lacking)
 
     def is_paused(self) -> bool:
-        """Somebody is in a debugger, or has suspended the whole job."""
+        """Somebody is in a debugger, has suspended the whole job, or has yet to run a cell."""
         ranks = [pid for world in self.roster.live_worlds for pid in world.pids]
         suspended = bool(ranks) and all(map(procfs.is_stopped, ranks))
-        debugged = (pid for pid, process in self._sightings.items() if is_debugged(process))
-        return suspended or any(procfs.status(pid).alive for pid in debugged)
+        resting = (
+            pid
+            for pid, process in self._sightings.items()
+            if is_debugged(process) or (pid in ranks and _is_between_cells(process))
+        )
+        return suspended or any(procfs.status(pid).alive for pid in resting)
 
     def glance(self) -> None:
         self._sightings.glance()
@@ -77,7 +87,7 @@ class Observer:
         members = [member for member in self.roster.members if member.alive]
         if not self.saw_torch or any(m.journal.memberships and m.journal.blind for m in members):
             return False
-        strangers = {process.pid for process in tree.descendants()} - {
+        strangers = {process.pid for process in self.tree.descendants()} - {
             member.pid for member in members
         }
         return not any(
@@ -146,12 +156,13 @@ class Observer:
         }
         return Snapshot(
             worlds,
-            tuple(replace(other, ancestors=tuple(tree.ancestors(other.pid))) for other in others),
+            tuple(replace(other, ancestors=tuple(ancestors(other.pid))) for other in others),
             self._sources.texts,
             self._libraries,
             modules | self._sightings.modules,
             self._program,
             self._folder,
+            self.cells,
         )
 
     def full_snapshot(self, world: World) -> Snapshot:
@@ -171,3 +182,9 @@ class Observer:
             if each.index != world.index
         ]
         return self.snapshot([world, *beside])
+
+
+def _is_between_cells(process: Process) -> bool:
+    thread = process.main_thread
+    is_kernel = process.notebook and process.fork is None and process.answered
+    return is_kernel and thread is not None and user_frame(thread.stack) is None

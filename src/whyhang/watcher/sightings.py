@@ -10,12 +10,12 @@ from whyhang.evidence import dumps, live, procfs
 from whyhang.evidence.roster import Roster
 from whyhang.model.process import Activity, Process, Thread
 from whyhang.model.snapshot import Queue
-from whyhang.processes import tree
+from whyhang.processes.tree import Tree, ancestors
 
 
 class Sightings:
-    def __init__(self, probes: live.Probes, roster: Roster) -> None:
-        self._probes, self._roster = probes, roster
+    def __init__(self, probes: live.Probes, roster: Roster, tree: Tree) -> None:
+        self._probes, self._roster, self._tree = probes, roster, tree
         self._by_pid: dict[int, Process] = {}
         self._queues: dict[int, dict[int, Queue]] = {}
         self.modules: dict[str, str] = {}
@@ -52,7 +52,9 @@ class Sightings:
         then.
         """
         earlier, journalled = dict(self._by_pid), self._with_journals()
-        forked = {each.pid for each in tree.descendants(journalled) if self._probes.is_in(each.pid)}
+        forked = {
+            each.pid for each in self._tree.descendants(journalled) if self._probes.is_in(each.pid)
+        }
         for pid in self._ask(journalled | forked, in_full=True):
             threads = dumps.signal_for_stacks(
                 pid,
@@ -83,7 +85,7 @@ class Sightings:
         mute = {pid for pid in pids - set(answers) if procfs.status(pid).alive}
         for pid in mute:
             noted = (m.journal.process for m in self._roster.members if m.pid == pid and m.alive)
-            process = next(noted, None) or Process(pid, parent=next(iter(tree.ancestors(pid)), 0))
+            process = next(noted, None) or Process(pid, parent=next(iter(ancestors(pid)), 0))
             thread = Thread(pid, (), is_main=True, activity=procfs.activity(pid, pid))
             self._by_pid[pid] = replace(process, threads=(thread,))
         return mute
