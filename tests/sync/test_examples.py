@@ -1,0 +1,72 @@
+"""The programs in examples/, run as their readers would."""
+
+import re
+import signal
+import subprocess
+import sys
+
+import nbformat
+import pytest
+import torch
+from nbclient import NotebookClient
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.jobs import LIMIT, ROOT, read_until
+
+pytestmark = pytest.mark.job
+EXAMPLES = ROOT / "examples"
+
+
+def example(name, nprocs, *flags):
+    return [sys.executable, str(EXAMPLES / f"{name}.py"), f"--nprocs={nprocs}", *flags]
+
+
+def assert_learns(result, ranks):
+    result.assert_healthy(ranks)
+    assert float(re.search(r"held-out accuracy ([\d.]+\d)", result.stdout)[1]) >= 0.95
+
+
+def test_mixed_precision_logs_histograms_through_an_overflow(jobs):
+    assert_learns(jobs.run(example("mixed_precision", 2)), 2)
+    events = EventAccumulator(str(jobs.folder / "runs" / "mixed_precision")).Reload()
+    assert events.Scalars("loss scale")[0].value < 2**24
+    assert "gradients/0.weight" in events.Tags()["histograms"]
+
+
+def test_grid_search_keeps_the_best_trial_and_not_the_last(jobs):
+    assert_learns(jobs.run(example("grid_search", 1)), 1)
+    best = torch.load(jobs.folder / "runs" / "grid_search" / "best.pt", weights_only=True)
+    assert (best["width"], best["lr"]) != (128, 0.1)
+
+
+def test_custom_operator_under_torchrun(jobs):
+    assert_learns(jobs.run(jobs.torchrun((EXAMPLES / "custom_operator.py").read_text(), 2)), 2)
+
+
+def test_segmentation_resumes_after_a_kill_to_the_same_weights(jobs):
+    assert_learns(jobs.run(example("segmentation", 2, "--out=unbroken")), 2)
+    again = example("segmentation", 2, "--out=broken")
+    environment = jobs.environment() | {"TMPDIR": str(jobs.folder)}
+    with subprocess.Popen(
+        again, cwd=jobs.folder, env=environment, stderr=subprocess.PIPE, text=True
+    ) as first:
+        read_until(first.stderr, " 5/")
+        first.send_signal(signal.SIGKILL)
+        first.communicate(timeout=LIMIT)
+    assert "resuming after epoch" in jobs.bare(again).stdout
+    for name in ("last.pt", "best.pt"):
+        files = (jobs.folder / run / name for run in ("unbroken", "broken"))
+        models = (torch.load(file, weights_only=True)["model"] for file in files)
+        torch.testing.assert_close(*models, rtol=0, atol=0)
+
+
+def test_the_notebook_learns_features_in_a_real_kernel(jobs):
+    notebook = nbformat.read(EXAMPLES / "contrastive.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=LIMIT).execute(cwd=jobs.folder, env=jobs.environment())
+    said = "".join(
+        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", ())
+    )
+    untrained, trained = re.search(r"untrained (\S+), contrastive (\S+)", said).groups()
+    assert float(trained) > float(untrained) + 0.05
+    assert "epoch: 100%" in said
+    assert "error[" not in said
