@@ -3,23 +3,15 @@
 import json
 
 import nbformat
+import psutil
 import pytest
 from nbclient import NotebookClient
+from rich.text import Text
 
-from tests.support.jobs import IMPORTS, LIMIT, marked_line
+from tests.support.jobs import IMPORTS, marked_line
 
 pytestmark = pytest.mark.job
 
-# Stands for the reader, who interrupts the kernel on seeing the verdict.
-READER = """
-import multiprocessing
-def read(text, write=sys.stderr.write):
-    if "left as it is" in text:
-        for child in multiprocessing.active_children():
-            child.kill()
-    return write(text)
-sys.stderr.write = read
-"""
 STEPS = """\
 def fit(rank, step):
     for score in DataLoader(torch.full((3,), float(rank))):
@@ -30,15 +22,26 @@ def fit(rank, step):
 """
 
 
+class Reader(NotebookClient):
+    """Ends the ranks on seeing a verdict, since whyhang leaves that to the person."""
+
+    def output(self, outs, msg, display_id, cell_index):
+        if "left as it is" in msg["content"].get("text", ""):
+            for child in psutil.Process(self.km.provisioner.pid).children():
+                child.kill()
+        return super().output(outs, msg, display_id, cell_index)
+
+
 def run_notebook(jobs, *cells):
     """The last cell's output. A token is typed into the first."""
-    first = f"{IMPORTS}{READER}token = 'hunter' '2'\nimport whyhang\nwhyhang.watch(timeout=4)"
+    first = f"{IMPORTS}token = 'hunter' '2'\nimport whyhang\nwhyhang.watch(timeout=4)"
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, (first, *cells))))
-    client = NotebookClient(notebook, timeout=LIMIT, allow_errors=True)
+    client = Reader(notebook, timeout=60, allow_errors=True)
     client.execute(cwd=jobs.folder, env=jobs.environment())
     files = [file for file in jobs.folder.rglob("*") if file.is_file()]
     assert not [file for file in files if b"hunter" in file.read_bytes()]
-    return "".join(out.get("text", out.get("evalue", "")) for out in notebook.cells[-1].outputs)
+    outputs = (out.get("text", out.get("evalue", "")) for out in notebook.cells[-1].outputs)
+    return Text.from_ansi("".join(outputs)).plain
 
 
 def test_workers_forked_after_openmp_are_explained_in_the_cell(jobs):
@@ -51,19 +54,19 @@ def test_workers_forked_after_openmp_are_explained_in_the_cell(jobs):
     assert "error[fork-unsafe]" in said, said
     assert "Cell In[4]:2" in said
     assert "Cell In[3]:3 in work" in said
+    assert "set_num_threads(1)" in said
     assert "ending" not in said
 
 
 def test_a_branch_in_another_cell_is_named_under_sync_launch(jobs):
     said = run_notebook(
         jobs,
-        "import psutil\nmultiprocessing.active_children = psutil.Process().children",
         STEPS,
         "def work():\n    fit(dist.get_rank(), lambda: dist.all_reduce(torch.ones(1)))",
         "whyhang.sync.launch(work, nprocs=2)",
     )
     assert "error[divergent-branch]: rank 0 left the `score` loop" in said, said
-    assert "Cell In[3]:4 in fit" in said
+    assert "Cell In[2]:4 in fit" in said
 
 
 def test_accelerates_notebook_launcher_is_covered(jobs):

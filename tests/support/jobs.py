@@ -22,7 +22,7 @@ PYTHON = os.environ.get("WHYHANG_TEST_PYTHON", sys.executable)
 WHYHANG = [sys.executable, "-m", "whyhang"]
 LAUNCH = str(Path(__file__).with_name("launch.py"))
 ROOT = Path(__file__).parents[2]
-LIMIT = 180
+LIMIT = 120
 IMPORTS = """\
 import concurrent.futures, contextlib, datetime, os, queue, signal, sys, threading, time
 

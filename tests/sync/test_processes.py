@@ -34,7 +34,7 @@ def test_launch_raises_the_first_error_as_itself_and_ends_the_rest(capsys):
 
     def work():
         print("größe", sync.rank())
-        sync.any(True)
+        sync.any(torch.backends.cudnn.benchmark)
         if sync.rank() == 1:
             raise Local("from afar")
         torch.distributed.barrier()

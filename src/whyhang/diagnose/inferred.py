@@ -15,12 +15,14 @@ from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.diagnose.waits import is_gone
-from whyhang.model.code import user_frames
+from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Event, State
-from whyhang.source.flow import Role
+from whyhang.source.flow import NOT_TAKEN, Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point
 from whyhang.source.origins import trace_branch
+
+_SYNC_LOOP = "whyhang/sync/_steps.py"
 
 
 def in_pipeline(job: Job) -> Fork | None:
@@ -47,6 +49,27 @@ def in_pipeline(job: Job) -> Fork | None:
         if forks:
             return forks[0]
     return None
+
+
+def in_sync_loop(job: Job) -> Fork | None:
+    """One rank makes a raw call in the body of `sync.steps`, while another waits for its turn's
+    end.
+    """
+    waits = job.waits if job.in_trouble else {}
+    meeting = [n for n, wait in waits.items() if passes_through(wait.event.stack, _SYNC_LOOP)]
+    raw = [n for n, wait in waits.items() if n not in meeting and wait.needs.intersection(meeting)]
+    if not raw:
+        return None
+    absent = min(waits[raw[0]].needs.intersection(meeting))
+    culprit, other = (_standing_at(n, waits[n].event) for n in (absent, raw[0]))
+    path = job.locate(waits[absent].event.stack)
+    if not passes_through(waits[absent].event.stack, _SYNC_LOOP, "_sit_out"):
+        forks = _keeping_from(job, job.locate(waits[raw[0]].event.stack), culprit, other)
+        return next((fork for fork in forks if fork.deed is not Deed.RAN_OUT), None)
+    if not path or path[-1].node.role is not Role.FETCH:
+        return None
+    loop = (*path[:-1], Point(path[-1].function, path[-1].node.next[0]))
+    return Fork(loop, Deed.RAN_OUT, culprit, other, NOT_TAKEN, seen=True)
 
 
 def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | None:

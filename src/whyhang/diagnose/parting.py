@@ -31,12 +31,21 @@ class Parting:
 def find(job: Job) -> Parting | None:
     if job.mismatch is None and (fork := inferred.in_pipeline(job)):
         return Parting(fork, (fork.culprit.rank,), (fork.other.rank,))
+    if fork := inferred.in_sync_loop(job):
+        return _with_those_alike(job, fork)
     forks = None
     for lane, position in _conflicts(job):
         forks = forks or Forks(job)
         if parting := _Search(job, forks, lane).at(position):
             return parting
     return None
+
+
+def _with_those_alike(job: Job, fork: Fork) -> Parting:
+    """The culprits are all that wait where this one does."""
+    places = {number: wait.event.stack for number, wait in job.waits.items()}
+    culprits = {n for n in job.ranks if places.get(n) == places.get(fork.culprit.rank)}
+    return Parting(fork, tuple(sorted(culprits)), tuple(sorted(job.ranks.keys() - culprits)))
 
 
 def _conflicts(job: Job) -> list[tuple[Lane, int]]:

@@ -15,9 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import cloudpickle
-
 from whyhang.sync import _group
+from whyhang.sync._parcels import ByValue
 from whyhang.sync._relay import Relay
 
 T = TypeVar("T")
@@ -52,7 +51,7 @@ def _write_task(folder: Path, fn: object, args: object, backend: str | None) -> 
     (folder / "setting").write_text(json.dumps(setting | {"backend": backend}))
     try:
         with (folder / "task").open("wb") as file:
-            cloudpickle.dump((fn, args), file)
+            ByValue(file).dump((fn, args))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise TypeError(
             f"sync.launch cannot send the function, its arguments or a global that it uses "

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import io
+import marshal
 import pickle
 import traceback
+from types import CodeType, ModuleType
 from typing import NamedTuple
 
 import cloudpickle
@@ -15,7 +19,20 @@ def pack(value: object) -> bytes:
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError):
-        return bytes(cloudpickle.dumps(value))
+        ByValue(buffer := io.BytesIO()).dump(value)
+        return buffer.getvalue()
+
+
+class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    """Takes closures and a notebook's classes."""
+
+    def reducer_override(self, value: object) -> object:
+        # cloudpickle refuses modules of a class of their own, such as torch.backends.cudnn.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        if isinstance(value, CodeType):  # it drops the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class RemoteTraceback(Exception):

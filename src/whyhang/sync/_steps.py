@@ -150,18 +150,21 @@ class Loop(Generic[B]):
         return (self._turn + 1) % self._accumulate == 0
 
     def _next(self) -> B:
-        """A rank that has run out stays in here, and sits out turns until the loop is over."""
         if self._has_batch:
             self._end_turn(stops=False)
-        while not self._is_over and self._source is not None:
+        if not self._is_over and self._source is not None:
             batch = next(self._source, _NO_BATCH)
             if batch is not _NO_BATCH:
                 self._has_batch = self._may_backward = True
                 self._taken += 1
                 return batch
-            self._source = iter(())
-            self._end_turn(stops=False)
+            self._sit_out()
         raise StopIteration
+
+    def _sit_out(self) -> None:
+        """By this name on a stack, `whyhang run` knows a rank that has run out."""
+        while not self._is_over:
+            self._end_turn(stops=False)
 
     def _end_turn(self, *, stops: bool) -> None:
         gradients, self._may_backward = self._gradients, False

@@ -66,7 +66,7 @@ def find(job: Case) -> Finding | None:
         culprits=tuple(stranded),
         cause=span,
         summary=f"{subject} for {_awaited(job, child)} that did not survive the fork",
-        fix=_fix(child),
+        fix=_fix(job, child),
         edits=tuple(_spawn_instead(job, child)),
         evidence=Evidence(
             excerpts=describe.excerpt(job, span, "forks here")
@@ -127,7 +127,7 @@ def _why(job: Case, child: Process) -> str:
     )
 
 
-def _fix(child: Process) -> str:
+def _fix(job: Case, child: Process) -> str:
     assert child.fork is not None
     if passes_through(child.fork.stack, "torch/utils/data/dataloader.py"):
         return (
@@ -135,18 +135,27 @@ def _fix(child: Process) -> str:
             "workers afresh with "
             '`DataLoader(..., multiprocessing_context="spawn")`'
         )
+    if not job.snapshot.cells:
+        return (
+            'start the processes with "spawn" in place of "fork". Tensors passed to them are then '
+            "shared between them, so build or copy the model inside their function"
+        )
+    at_once = (
+        "call `torch.set_num_threads(1)` first thing in the ranks' function"
+        if _awaited(job, child) == _OPENMP
+        else "make that lock, thread or pool inside the ranks' function"
+    )
     return (
-        'start the processes with "spawn" in place of "fork". Their function must then be in a '
-        "file, not a "
-        "notebook cell, and tensors passed to it are shared between them, so build or copy the "
-        "model inside it"
+        f'{at_once}. Or start fresh interpreters: "spawn" needs the function in a file, while '
+        "`whyhang.sync.launch(function, nprocs=N)` takes it from a cell"
     )
 
 
 def _spawn_instead(job: Case, child: Process) -> Iterator[Edit]:
     assert child.fork is not None
     path = job.locate(child.fork.stack)
-    if not path or passes_through(child.fork.stack, "torch/utils/data/dataloader.py"):
+    is_loader = passes_through(child.fork.stack, "torch/utils/data/dataloader.py")
+    if not path or is_loader or job.snapshot.cells:
         return
     module = path[-1].function.module
     for part in ast.walk(module.top.syntax):

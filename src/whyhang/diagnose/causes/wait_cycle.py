@@ -14,11 +14,17 @@ Each call could pair if its peer got that far, but the peer is blocked in a call
 
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.waits import Wait
 from whyhang.model import words
+from whyhang.model.code import passes_through
 from whyhang.model.finding import Evidence, Finding, Kind
 
 KIND = Kind.WAIT_CYCLE
 _MOST_LINKS = 4
+_IN_SYNC = (
+    "every rank has to make a raw collective, and whyhang.sync cannot answer one for a rank that "
+    "does not: use `sync.Mean`, `sync.gather` or `sync.any` in its place, or have all ranks call it"
+)
 
 
 def find(job: Case) -> Finding | None:
@@ -40,7 +46,7 @@ def find(job: Case) -> Finding | None:
         culprits=tuple(cycle),
         cause=spans[0],
         summary=f"{words.ranks(cycle)} wait for each other in {words.listed(ops)}",
-        fix=_fix(ops, {wait.call.tag for wait in waits}),
+        fix=_IN_SYNC if any(map(_is_meeting, waits)) else _fix(ops, {w.call.tag for w in waits}),
         evidence=Evidence(
             excerpts=tuple(
                 excerpt
@@ -51,6 +57,10 @@ def find(job: Case) -> Finding | None:
             why="; ".join(links[:_MOST_LINKS]) + ("; and so on" if links[_MOST_LINKS:] else ""),
         ),
     )
+
+
+def _is_meeting(wait: Wait) -> bool:
+    return passes_through(wait.event.stack, "whyhang/sync/")
 
 
 def _group(job: Case, number: int) -> str:
