@@ -6,6 +6,8 @@ from typing import NoReturn
 import click
 
 from whyhang.cli.demo import demo
+from whyhang.cli.explain import explain
+from whyhang.cli.output import warn
 from whyhang.cli.run import run
 
 BAD_USAGE = 2
@@ -23,6 +25,7 @@ def whyhang() -> None:
 
 
 whyhang.add_command(run)
+whyhang.add_command(explain)
 whyhang.add_command(demo)
 
 
@@ -33,8 +36,7 @@ def main() -> NoReturn:
             whyhang.main(sys.argv[1:] or ["--help"], prog_name="whyhang", standalone_mode=False)
         )
     except click.ClickException as error:
-        message = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in error.format_message())
-        click.echo(f"whyhang: {message}", err=True)
+        warn(error.format_message())
         sys.exit(BAD_USAGE)
     except click.Abort:
         sys.exit(130)

@@ -29,6 +29,7 @@ from whyhang.source.origins import Trail
 _LONGEST_QUOTE = 48
 _LONGEST_LINE = 240
 _MOST_COLUMNS = 4
+_NOWHERE = "an unknown line"
 _DDP = "torch/nn/parallel/distributed.py"
 # What a call that the user never wrote is for, by a library function on its stack. First match
 # wins.
@@ -116,7 +117,7 @@ def site(job: Job, stack: Stack) -> str:
     frameworks = [frame for frame in stack if frame.is_in_framework]
     frame = user_frame(stack) or next(reversed(frameworks or stack), None)
     if frame is None:
-        return "an unknown line"
+        return _NOWHERE
     written = code(job, stack) if frame.library is None else ""
     return (
         f"{written}, {place(job, frame)}"
@@ -157,7 +158,7 @@ def call(event: Event) -> str:
         text += f" of {made.elements:,} {made.dtype}"
     if made.reduce_op not in ("", "SUM"):
         text += f" with {made.reduce_op}"
-    if made.op in ROOTED or made.lane.is_pairwise:
+    if (made.op in ROOTED and made.peer >= 0) or made.lane.is_pairwise:
         way = "from" if made.op in ("broadcast", "scatter", "recv") else "to"
         text += f" {way} {f'rank {made.peer}' if made.peer >= 0 else 'any rank'}"
     if made.tag:
@@ -178,38 +179,38 @@ def next_call(job: Job, walker: Walker) -> str:
     return f"the {made.call.op} inside `{written}`" if written else f"a {made.call.op}"
 
 
-def standing(job: Job, number: int) -> tuple[str, str]:
-    """Where the rank is, or was last, and what it is doing there."""
+def standing(job: Job, number: int) -> tuple[str, str, str]:
+    """Where the rank is, or was last, what it is doing there, and what a record calls that."""
+    event = (job.mismatch and job.mismatch.events.get(number)) or job.left_behind.get(number)
+    event = event or (job.waits[number].event if number in job.waits else None)
+    if event is None:
+        return *_outside_a_call(job, number), ""
+    return site(job, event.stack), call(event), event.call.label if event.call else ""
+
+
+def _outside_a_call(job: Job, number: int) -> tuple[str, str]:
     rank = job.ranks[number]
-    mismatched = job.mismatch.events.get(number) if job.mismatch else None
-    event = mismatched or (job.waits[number].event if number in job.waits else None)
-    if event is not None:
-        return site(job, event.stack), call(event)
     last, thread = rank.events[-1] if rank.events else None, job.working_thread(number)
     if last and last.act in (Act.INIT, Act.DESTROY) and last.state is State.ENTERED:
         return site(job, last.stack), call(last)
-    if rank.process.alive and thread and user_frame(thread.stack):
+    if rank.process.alive and thread and (user_frame(thread.stack) or (thread.stack and not last)):
         return site(job, thread.stack), "no collective"
     if last and last.act is Act.DESTROY:
         return site(job, last.stack), "none: it has left the group"
     if rank.process.fatal and user_frame(rank.process.fatal.stack):
         return site(job, rank.process.fatal.stack), "none: it has died"
-    if rank.process.alive:
-        return f"after {site(job, last.stack)}" if last else "an unknown line", "no collective"
-    return f"after {site(job, last.stack)}" if last else "an unknown line", "none: it has ended"
+    where = f"after {site(job, last.stack)}" if last and last.stack else _NOWHERE
+    return where, "no collective" if rank.process.alive else "none: it has ended"
 
 
 def standing_rows(job: Job, sides: Iterable[Iterable[int]]) -> list[Row]:
     described = [[standing(job, number) for number in side] for side in sides]
-    return [
-        Row(
-            label,
-            tuple(words.listed(dict.fromkeys(each[at] for each in side), 2) for side in described),
-        )
-        for at, label in enumerate(
-            ("is at", "waits in") if job.is_stalled else ("was at", "called")
-        )
+    labels = ("is at", "waits in") if job.is_stalled else ("was at", "called")
+    rows = [
+        Row(label, tuple(words.listed(dict.fromkeys(s[at] for s in side), 2) for side in described))
+        for at, label in enumerate((*labels, "recorded as"))
     ]
+    return [row for row in rows if set(row.cells) - {_NOWHERE, ""}]
 
 
 def by_behaviour(numbers: Iterable[int], behaviour: Callable[[int], object]) -> list[list[int]]:

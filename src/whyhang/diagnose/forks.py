@@ -228,7 +228,7 @@ class Forks:
             return 0
         if lengths[0] == lengths[1]:
             # Unless the loop is inside another, where the variable may be of a later turn by now.
-            return -1 if _loops_around(point)[1:] else None
+            return -1 if loops_around(point)[1:] else None
         return len(walkers) if lengths[0] > lengths[1] else 0
 
     def _deed(
@@ -242,9 +242,7 @@ class Forks:
         jumps = {edge: jump_on(point, edge) for edge in walkers}
         for edge, jump in jumps.items():
             stays = [self._stays_in_loop(path, walkers[way]) for way in (edge, 1 - edge)]
-            leaves = (
-                jump is not None and not isinstance(jump, ast.Continue) and _loops_around(point)
-            )
+            leaves = jump is not None and not isinstance(jump, ast.Continue) and loops_around(point)
             if leaves and (stays == [False, True] or not calls[edge]):
                 return Deed.LEFT_LOOP, edge, jump
         if all(calls):
@@ -262,7 +260,7 @@ class Forks:
             or end[depth].function is not path[-1].function
         ):
             return False
-        return bool(set(_loops_around(path[-1])[:1]) & set(_loops_around(end[depth])))
+        return bool(set(loops_around(path[-1])[:1]) & set(loops_around(end[depth])))
 
     def _path(self, mark: Mark) -> Path:
         return self._job.locate(mark.stack, "__next__" if mark.act is Act.BATCH else "")
@@ -320,7 +318,7 @@ def _line(node: Node) -> int:
     return int(getattr(node.test or node.syntax, "lineno", 0))
 
 
-def _loops_around(point: Point) -> list[ast.AST]:
+def loops_around(point: Point) -> list[ast.AST]:
     """Innermost first, with the loop whose head this is."""
     loops: list[ast.AST] = []
     syntax = point.node.syntax

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from whyhang.diagnose import describe
 from whyhang.diagnose.job import Job
 from whyhang.model.code import below_user, passes_through, user_frame
-from whyhang.model.events import State
 from whyhang.model.finding import Edit, Excerpt
 from whyhang.model.process import Activity, Process, Raised, Thread
 from whyhang.source import edits, locks
@@ -69,12 +68,6 @@ def lead(job: Job, process: Process, thread: Thread) -> Lead:
         _kept_lock(job, thread)
         or _dead_helper(job, process, thread)
         or Lead(_FIXES[thread.activity])
-    )
-
-
-def others_timed_out(job: Job, number: int) -> bool:
-    return any(
-        number in wait.needs and wait.event.state is State.TIMED_OUT for wait in job.waits.values()
     )
 
 

@@ -39,7 +39,7 @@ def in_pipeline(job: Job) -> Fork | None:
         ]
         if not messages:
             continue
-        culprit, other = _standing_at(peer, messages[-1]), _standing_at(waiter, wait.event)
+        culprit, other = standing_at(peer, messages[-1]), standing_at(waiter, wait.event)
         forks = list(_keeping_from(job, job.locate(messages[-1].stack), culprit, other))
         batches = _shortfall(job, peer, waiter)
         if batches is None:
@@ -61,7 +61,7 @@ def in_sync_loop(job: Job) -> Fork | None:
     if not raw:
         return None
     absent = min(waits[raw[0]].needs.intersection(meeting))
-    culprit, other = (_standing_at(n, waits[n].event) for n in (absent, raw[0]))
+    culprit, other = (standing_at(n, waits[n].event) for n in (absent, raw[0]))
     path = job.locate(waits[absent].event.stack)
     if not passes_through(waits[absent].event.stack, _SYNC_LOOP, "_sit_out"):
         forks = _keeping_from(job, job.locate(waits[raw[0]].event.stack), culprit, other)
@@ -74,7 +74,7 @@ def in_sync_loop(job: Job) -> Fork | None:
 
 def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | None:
     """Two ranks made one call at different batches, and the journal no longer shows since when."""
-    culprit, other = _standing_at(ahead, call), _standing_at(behind, call)
+    culprit, other = standing_at(ahead, call), standing_at(behind, call)
     forks = _keeping_from(job, job.locate(call.stack), culprit, other)
     return next((fork for fork in forks if fork.deed is Deed.SKIPPED), None)
 
@@ -115,7 +115,7 @@ def _keeps_gradients_local(part: ast.AST) -> bool:
     return isinstance(part, ast.Attribute) and part.attr in ("no_sync", "requires_grad_")
 
 
-def _standing_at(rank: int, event: Event) -> Walker:
+def standing_at(rank: int, event: Event) -> Walker:
     return Walker(rank, (Mark.of(event), Mark.of(event)))
 
 

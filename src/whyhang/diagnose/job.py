@@ -12,7 +12,7 @@ from whyhang.diagnose.waits import Wait, Waits, has_left, thread_of
 from whyhang.model.code import Stack
 from whyhang.model.events import Act, Event, State
 from whyhang.model.process import Process, Thread, Values
-from whyhang.model.snapshot import Condition, Rank, Snapshot, World
+from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
 from whyhang.source.evaluate import Known
 from whyhang.source.locate import Path, locate
 from whyhang.source.module import Function
@@ -50,11 +50,16 @@ class Job:
 
     @cached_property
     def mismatch(self) -> Slot | None:
+        is_anyone_outside = not all(rank.events for rank in self.ranks.values())
+        if self.world.witness is Witness.STACKS and is_anyone_outside:
+            return (
+                None  # the calls that differ may be in different groups, all waiting for that rank
+            )
         return self.pairing.first_mismatch(completed=not self.in_trouble)
 
     @cached_property
     def waits(self) -> dict[int, Wait]:
-        waits = Waits(self.ranks, self.world.size, self.pairing)
+        waits = Waits(self.ranks, self.world, self.pairing)
         found = {
             number: waits.of(number) for number, rank in self.ranks.items() if not has_left(rank)
         }
@@ -67,30 +72,63 @@ class Job:
     @cached_property
     def cycle(self) -> list[int]:
         """The ranks that wait for each other, without those that merely wait for them."""
-        ranks = {
-            number for number in self.waits if not self.deadlocked or number in self.deadlocked
-        }
+        if not self.world.witness.has_history and (self.roots or self.left_behind):
+            return []  # not every unfinished call blocks its rank, so a cycle is the weaker lead
+        ranks = set(self.deadlocked or self.waits)
         while True:
-            needed = {peer for number in ranks for peer in self.waits[number].needs}
-            kept = {number for number in ranks & needed if self.waits[number].needs & ranks}
+            needs = {self.waits[number].needs for number in ranks}
+            inside = {each for each in needs if not each.isdisjoint(ranks)}
+            needed = ranks.intersection(frozenset().union(*needs))
+            kept = {number for number in needed if self.waits[number].needs in inside}
             if kept == ranks:
                 return sorted(ranks)
             ranks = kept
 
     @cached_property
+    def needed(self) -> frozenset[int]:
+        return frozenset().union(*{wait.needs for wait in self.waits.values()})
+
+    @cached_property
+    def roots(self) -> list[int]:
+        """The ranks that others wait for and that do not wait, known or not."""
+        return sorted(self.needed - self.waits.keys())
+
+    @cached_property
+    def left_behind(self) -> dict[int, Event]:
+        """By a record: the ranks whose oldest unfinished call another member has finished."""
+        if self.world.witness is not Witness.RECORDS:
+            return {}
+        oldest = {
+            n: next((e for e in r.events if e.state is State.ENTERED), None)
+            for n, r in self.ranks.items()
+        }
+        calls = {n: (event, event.call) for n, event in oldest.items() if event and event.call}
+        places = {
+            (call.lane, call.position) for _, call in calls.values() if not call.lane.is_pairwise
+        }
+        finished = {place for place in places if self.pairing.was_finished_by_one(*place)}
+        return {n: e for n, (e, call) in calls.items() if (call.lane, call.position) in finished}
+
+    @cached_property
     def holdups(self) -> list[int]:
         """The ranks that others wait for and that do not wait; failing those, all that do not."""
         free = [number for number in self.ranks if number not in self.waits]
-        needed = {number for wait in self.waits.values() for number in wait.needs}
-        return [number for number in free if number in needed] if needed else free
+        return [number for number in free if number in self.needed] if self.needed else free
+
+    @cached_property
+    def outwaited(self) -> frozenset[int]:
+        """The ranks that another has timed out waiting for."""
+        timed_out = (wait for wait in self.waits.values() if wait.event.state is State.TIMED_OUT)
+        return frozenset().union(*{wait.needs for wait in timed_out})
 
     def waiting_for(self, numbers: Iterable[int]) -> list[int]:
         """The ranks that wait for these, directly or through others."""
-        causes, found = set(numbers), set[int]()
-        while (
-            more := {n for n, wait in self.waits.items() if wait.needs & (causes | found)} - found
-        ):
-            found |= more
+        causes, waiters = set(numbers), dict[frozenset[int], list[int]]()
+        for number, wait in self.waits.items():
+            waiters.setdefault(wait.needs, []).append(number)
+        found = set(causes)
+        while reached := [needs for needs in waiters if not needs.isdisjoint(found)]:
+            found.update(number for needs in reached for number in waiters.pop(needs))
         return sorted(found - causes)
 
     def working_thread(self, number: int) -> Thread | None:

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Call, Carries, Event, Lane, State
@@ -21,13 +22,13 @@ class Slot:
 
     lane: Lane
     position: int
-    events: Mapping[int, Event]
+    events: dict[int, Event]
 
-    @property
+    @cached_property
     def calls(self) -> dict[int, Call]:
         return {rank: event.call for rank, event in self.events.items() if event.call}
 
-    @property
+    @cached_property
     def is_mismatch(self) -> bool:
         calls = self.calls.values()
         if len({wire(call) for call in calls}) > 1:
@@ -57,27 +58,40 @@ def wire(call: Call) -> tuple[object, ...]:
 class Pairing:
     def __init__(self, ranks: Mapping[int, Rank]) -> None:
         self._ranks = ranks
-        self._slots: dict[Lane, dict[int, dict[int, Event]]] = {}
+        self._slots: dict[Lane, dict[int, Slot]] = {}
+        self._absent: dict[tuple[Lane, int], frozenset[int]] = {}
         for number, rank in ranks.items():
             for event in rank.events:
                 if (call := event.call) and not call.lane.is_pairwise:
-                    self._slots.setdefault(call.lane, {}).setdefault(call.position, {})[number] = (
-                        event
-                    )
+                    slots = self._slots.setdefault(call.lane, {})
+                    if call.position not in slots:
+                        slots[call.position] = Slot(call.lane, call.position, {})
+                    slots[call.position].events[number] = event
 
     @property
     def lanes(self) -> list[Lane]:
         return [lane for lane in self._slots if lane.carries is Carries.COLLECTIVES]
 
     def slot(self, lane: Lane, position: int) -> Slot:
-        return Slot(lane, position, self._slots.get(lane, {}).get(position, {}))
+        return self._slots.get(lane, {}).get(position) or Slot(lane, position, {})
 
     def slots(self, lane: Lane) -> Iterator[Slot]:
         return (self.slot(lane, position) for position in sorted(self._slots.get(lane, ())))
 
-    def absent(self, lane: Lane, position: int) -> set[int]:
+    def absent(self, lane: Lane, position: int) -> frozenset[int]:
         """The members that have not made this call, with those that nothing is known of."""
-        return {member for member in lane.members if not self.has_reached(member, lane, position)}
+        if (lane, position) not in self._absent:
+            absent = (each for each in lane.members if not self.has_reached(each, lane, position))
+            self._absent[lane, position] = frozenset(absent)
+        return self._absent[lane, position]
+
+    def was_finished_by_one(self, lane: Lane, position: int) -> bool:
+        """All members have made this call alike, and for one it is over."""
+        slot = self.slot(lane, position)
+        is_over = (self._ranks[member].queues.get(lane) for member in lane.members)
+        return not (self.absent(lane, position) or slot.is_mismatch) and any(
+            queue and queue.completed > position for queue in is_over
+        )
 
     def has_reached(self, number: int, lane: Lane, position: int) -> bool:
         if number not in self._ranks:

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.diagnose import inferred
+from whyhang.diagnose import from_stacks, inferred
 from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import History, Segment, divergences
 from whyhang.diagnose.waits import is_gone
-from whyhang.model.code import passes_through
+from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Carries, Lane
 
 # Each bounds the time spent on a job whose ranks differ in many harmless ways.
@@ -29,6 +29,9 @@ class Parting:
 
 
 def find(job: Job) -> Parting | None:
+    if not job.world.witness.has_history:
+        fork = inferred.in_sync_loop(job) or from_stacks.find(job)
+        return _with_those_alike(job, fork) if fork else None
     if job.mismatch is None and (fork := inferred.in_pipeline(job)):
         return Parting(fork, (fork.culprit.rank,), (fork.other.rank,))
     if fork := inferred.in_sync_loop(job):
@@ -43,7 +46,7 @@ def find(job: Job) -> Parting | None:
 
 def _with_those_alike(job: Job, fork: Fork) -> Parting:
     """The culprits are all that wait where this one does."""
-    places = {number: wait.event.stack for number, wait in job.waits.items()}
+    places = {number: user_frames(wait.event.stack) for number, wait in job.waits.items()}
     culprits = {n for n in job.ranks if places.get(n) == places.get(fork.culprit.rank)}
     return Parting(fork, tuple(sorted(culprits)), tuple(sorted(job.ranks.keys() - culprits)))
 
@@ -55,7 +58,7 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
     if not job.in_trouble:
         return []
     roots = job.cycle or [
-        number for number, wait in job.waits.items() if wait.needs - set(job.waits)
+        number for number, wait in job.waits.items() if not wait.needs.isdisjoint(job.roots)
     ]
     waits = [job.waits[number] for number in roots]
     waits.sort(key=lambda wait: wait.event.time)

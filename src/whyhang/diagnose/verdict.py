@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import describe
+from whyhang.diagnose import complaints, describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import (
     collective_mismatch,
@@ -15,21 +15,24 @@ from whyhang.diagnose.causes import (
     inconclusive,
     join_misuse,
     model_mismatch,
+    network,
     not_watched,
     rank_died,
     rendezvous,
+    split_stacks,
     steered_framework,
     straggler,
     stuck_in_code,
     swallowed_exception,
+    transport,
     uneven_inputs,
     unsynced_gradients,
     unused_parameters,
     wait_cycle,
 )
 from whyhang.model import words
-from whyhang.model.finding import Finding
-from whyhang.model.snapshot import Condition, Snapshot, World
+from whyhang.model.finding import Finding, Kind
+from whyhang.model.snapshot import Condition, Snapshot, Witness, World
 
 # A cause comes before the causes that its effects look like.
 CAUSES = (
@@ -51,18 +54,29 @@ CAUSES = (
     device_stall,
     stuck_in_code,
     rendezvous,
+    split_stacks,
+    transport,
+    network,
     inconclusive,
 )
+_SEEN_IN = {
+    Witness.JOURNALS: "the run was killed before its verdict, so this rests on its journals alone",
+    Witness.RECORDS: "this is inferred from the logs or dumps",
+    Witness.STACKS: "this is inferred from the stacks, which show no history",
+}
 
 
 def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     """At most one error, the root cause; then any warnings."""
     job = Case(snapshot, world)
-    root = next(filter(None, (cause.find(job) for cause in CAUSES)), None)
+    finders = (complaints.plain, *(cause.find for cause in CAUSES))
+    root = next(filter(None, (find(job) for find in finders)), None)
+    if root is not None and root.kind is Kind.INCONCLUSIVE:
+        root = complaints.last_resort(job) or root
     found = (
         root and _with_basis(job, root),
         unsynced_gradients.find(job),
-        not_watched.find_for_world(world),
+        not_watched.find_for_world(world) if world.witness.has_history else None,
     )
     return [_placed(job, finding) for finding in found if finding]
 
@@ -77,6 +91,10 @@ def _placed(job: Case, finding: Finding) -> Finding:
 
 
 def _with_basis(job: Case, finding: Finding) -> Finding:
+    if job.world.witness is not Witness.PROBE and not (
+        job.mismatch and job.world.witness.has_history
+    ):
+        return _at_second_hand(job, finding)
     basis = _proof(job) or ("the ranks' journals show it" if finding.proven else "")
     if not basis and job.is_stalled:
         quiet = min(
@@ -87,6 +105,16 @@ def _with_basis(job: Case, finding: Finding) -> Finding:
         )
     proven = finding.proven or bool(_proof(job))
     return replace(finding, proven=proven, evidence=replace(finding.evidence, basis=basis))
+
+
+def _at_second_hand(job: Case, finding: Finding) -> Finding:
+    is_on_record = job.world.witness is Witness.RECORDS and job.mismatch is not None
+    basis = (
+        "the records show calls that cannot pair" if is_on_record else _SEEN_IN[job.world.witness]
+    )
+    notes = (*finding.evidence.notes, *complaints.notes(job, finding))
+    evidence = replace(finding.evidence, basis=basis, notes=notes)
+    return replace(finding, proven=is_on_record, evidence=evidence)
 
 
 def _proof(job: Case) -> str:

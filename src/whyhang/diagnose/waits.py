@@ -1,13 +1,14 @@
 """Which call each rank waits in, and whom it needs to get out of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from whyhang.diagnose.pairing import Pairing, wire
+from whyhang.diagnose.pairing import Pairing, Slot, wire
 from whyhang.model.code import passes_through
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State
 from whyhang.model.process import Activity, Thread
-from whyhang.model.snapshot import Rank
+from whyhang.model.snapshot import Rank, World
 
 _UNDER_WAY = (State.ENTERED, State.AWAITED)
 _IN_FLIGHT = 2  # the most calls that torch's C++ helpers issue before they wait
@@ -25,8 +26,10 @@ class Wait:
 
 
 class Waits:
-    def __init__(self, ranks: Mapping[int, Rank], size: int, pairing: Pairing) -> None:
-        self._ranks, self._size, self._pairing = ranks, size, pairing
+    def __init__(self, ranks: Mapping[int, Rank], world: World, pairing: Pairing) -> None:
+        self._ranks, self._size, self._pairing = ranks, world.size, pairing
+        self._has_history = world.witness.has_history
+        self._lacking: dict[tuple[object, ...], frozenset[int]] = {}
 
     def of(self, number: int) -> Wait | None:
         """For a rank that is gone, the call that it was last in or that failed under it."""
@@ -41,28 +44,28 @@ class Waits:
         waits = [wait for wait in waits if wait.needs or wait.is_certain]
         waits = waits or [self._wait(rank, event) for event in self._unmarked(rank, calls)]
         first = max(waits, key=lambda wait: (bool(wait.needs), wait.is_certain), default=None)
-        if first is None or not first.call.lane.blocks_host:
+        if (
+            len(waits) < 2
+            or first is None
+            or (self._has_history and not first.call.lane.blocks_host)
+        ):
             return first
-        return Wait(
-            first.event,
-            first.call,
-            frozenset().union(*(wait.needs for wait in waits)),
-            first.thread,
-        )
+        return replace(first, needs=frozenset().union(*(wait.needs for wait in waits)))
 
     def _in_rendezvous(self, rank: Rank) -> Wait | None:
         event = rank.events[-1] if rank.events else None
         if event is None or event.act is not Act.INIT or event.state is State.DONE:
             return None
-        arrived = {
-            number for number, other in self._ranks.items() if other.events and other.process.alive
-        }
-        call = Call(
-            Lane(tuple(range(self._size)), 0, "store", Carries.CREATION), 0, "init_process_group"
-        )
-        needs = frozenset(range(self._size)) - arrived - {rank.number}
+        call, needs = self._rendezvous
+        needs = needs - {rank.number} if rank.number in needs else needs
         # A launcher may yet start the missing ranks, so this is never a proof.
         return Wait(event, call, needs, thread_of(rank, event), is_certain=False)
+
+    @cached_property
+    def _rendezvous(self) -> tuple[Call, frozenset[int]]:
+        arrived = {n for n, rank in self._ranks.items() if rank.events and rank.process.alive}
+        lane = Lane(tuple(range(self._size)), 0, "store", Carries.CREATION)
+        return Call(lane, 0, "init_process_group"), frozenset(range(self._size)) - arrived
 
     def _wait(self, rank: Rank, event: Event) -> Wait:
         call = event.call
@@ -80,7 +83,7 @@ class Waits:
             is_certain = not _only_sends(rank.number, call) and (
                 spins or len({wire(c) for c in others}) <= 1
             )
-        return Wait(event, call, frozenset(needs), thread_of(rank, event), is_certain)
+        return Wait(event, call, needs, thread_of(rank, event), is_certain)
 
     @staticmethod
     def _has_completed(rank: Rank, event: Event) -> bool:
@@ -148,26 +151,33 @@ class Waits:
         )
         return differs or any(rank and is_gone(rank) for rank in absent)
 
-    def _needs(self, number: int, call: Call) -> set[int]:
+    def _needs(self, number: int, call: Call) -> frozenset[int]:
         if call.lane.is_pairwise:
-            peers = set(call.lane.members) - {number} if call.peer < 0 else {call.peer}
-            return set() if any(self._has_partner(number, call, peer) for peer in peers) else peers
+            peers = frozenset(call.lane.members if call.peer < 0 else [call.peer]) - {number}
+            is_met = any(self._has_partner(number, call, peer) for peer in peers)
+            return frozenset() if is_met else peers
         slot = self._pairing.slot(call.lane, call.position)
-        needs = self._pairing.absent(call.lane, call.position)
+        has_failed = number in slot.events and slot.events[number].state is State.FAILED
+        outlives = has_failed or self._ranks[number].process.alive
+        key = (call.lane, call.position, wire(call), call.digest, outlives)
+        if (
+            key not in self._lacking
+        ):  # one set for all ranks that are alike, of which there are many
+            self._lacking[key] = self._lacking_in(slot, call, outlives)
+        needs = self._lacking[key]
+        return needs - {number} if number in needs else needs
+
+    def _lacking_in(self, slot: Slot, call: Call, outlives: bool) -> frozenset[int]:
+        needs = set(self._pairing.absent(call.lane, call.position))
         for other, theirs in slot.calls.items():
-            died_in_it = (
-                slot.events[other].state in _UNDER_WAY and not self._ranks[other].process.alive
-            )
             if call.lane.blocks_host:
-                has_failed = number in slot.events and slot.events[number].state is State.FAILED
-                is_lost = died_in_it and (has_failed or self._ranks[number].process.alive)
+                was_in_it = slot.events[other].state in _UNDER_WAY
+                is_lost = outlives and was_in_it and not self._ranks[other].process.alive
             else:  # a device runs its calls in order, so none completes behind a mismatch
                 is_lost = theirs.digest != call.digest
             if is_lost or wire(theirs) != wire(call):
                 needs.add(other)
-        if not needs and slot.is_mismatch:
-            needs = set(call.lane.members)
-        return needs - {number}
+        return frozenset(needs or (call.lane.members if slot.is_mismatch else ()))
 
     def _has_partner(self, number: int, call: Call, peer: int) -> bool:
         lane = call.lane
@@ -175,7 +185,9 @@ class Waits:
         partners = [
             Lane(lane.members, lane.index, lane.backend, opposite, end) for end in (number, -1)
         ]
-        if not lane.blocks_host:  # no tags: the nth send meets the nth receive
+        if (
+            not lane.blocks_host and self._has_history
+        ):  # no tags: the nth send meets the nth receive
             return self._pairing.has_reached(peer, partners[0], call.position)
         rank = self._ranks.get(peer)
         return any(

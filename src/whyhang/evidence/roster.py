@@ -96,8 +96,12 @@ class Rendezvous:
 
 
 class Roster:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, *, is_stored: bool = False) -> None:
+        """A stored folder is left as it is, and its pids say nothing of this machine's
+        processes.
+        """
+        self._folder, self._is_stored = folder, is_stored
+        self._status = (lambda pid: procfs.Status(alive=True)) if is_stored else procfs.status
         self._names: set[str] = set()
         self._lives: list[Member] = []  # every process that has been a rank
         self.members: list[Member] = []
@@ -111,15 +115,18 @@ class Roster:
         """Returns the members that have done something. `now` is by the host's monotonic clock."""
         for file in self._new_files():
             pid = int(file.name.partition("-")[0])
-            self.members.append(Member(pid, Journal(file), procfs.status(pid).started))
+            self.members.append(Member(pid, Journal(file), self._status(pid).started))
         fresh: list[Seat] = []
         moved = []
         for member in self.members:
             member.exit_status = reaped.get(member.pid, member.exit_status)
             if not member.alive:
                 continue
-            status = procfs.status(member.pid)
+            status = self._status(member.pid)
             member.journal.refresh()
+            noted = member.journal.process
+            if self._is_stored and noted and (noted.fatal or noted.exited_at is not None):
+                status = procfs.Status(alive=False)
             if not status.alive or status.started != member.started:
                 member.died_at, member.exit_status = now, reaped.get(member.pid, status.exit_status)
             fresh += (Seat(member, each) for each in member.journal.memberships[member.seated :])
@@ -178,7 +185,7 @@ class Roster:
         except OSError:
             return
         for name in sorted(names - self._names):
-            if name.endswith(layout.NOTES):
+            if name.endswith(layout.NOTES) and name.partition("-")[0].isdecimal():
                 self._names.add(name)
                 yield self._folder / name
 
@@ -206,4 +213,5 @@ class Roster:
     def _forget(self, members: Iterable[Member]) -> None:
         for member in list(members):
             self.members.remove(member)
-            member.journal.delete()
+            if not self._is_stored:
+                member.journal.delete()

@@ -46,6 +46,7 @@ class Call(Struct, frozen=True):
     tag: int = 0
     device: str = "cpu"
     digest: int = 0  # equal at one position on two ranks if their calls have matched so far
+    label: str = ""  # how a log or a dump identifies it
 
 
 class Owner(Struct, frozen=True, array_like=True):

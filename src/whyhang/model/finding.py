@@ -25,6 +25,8 @@ class Kind(str, Enum):
     FORK_UNSAFE = "fork-unsafe"
     RENDEZVOUS = "rendezvous"
     EXIT_HANG = "exit-hang"
+    TRANSPORT = "transport"
+    NETWORK = "network"
     DEVICE_MISMATCH = "device-mismatch"
     DEVICE_STALL = "device-stall"
     STRAGGLER = "straggler"

@@ -49,6 +49,7 @@ class Thread(Struct, frozen=True):
     still: bool = False  # the stack was the same when it was looked at before
     activity: Activity = Activity.UNKNOWN
     native_library: str = ""  # the shared object that made the system call in which it waits
+    native: tuple[str, ...] = ()  # the symbols on its native stack, innermost last, if read
     waits_for_sibling: bool = False  # with no time limit, for what only this process can release
 
 

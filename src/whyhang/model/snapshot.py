@@ -24,6 +24,7 @@ class Rank(Struct, frozen=True):
     quiet_for: float = 0.0  # seconds since its last progress
     blind: bool = False  # its probe has stopped, so calls may be missing
     moved_on: bool = False  # its process has since joined another world
+    advancing: bool = False  # seen from outside to get on with its work
     size: int = 0  # the world size that it asked for
     queues: dict[Lane, Queue] = {}  # for lanes that run on a device, where the backend tells
 
@@ -35,6 +36,43 @@ class Condition(str, Enum):
     FINISHED = "finished"
 
 
+class Witness(str, Enum):
+    """Where the knowledge of a world comes from, which limits what can be concluded."""
+
+    PROBE = "probe"
+    JOURNALS = "journals"  # the probe's, left by a run that was killed
+    RECORDS = "records"  # logs and dumps: the unfinished calls by number, and no history
+    STACKS = "stacks"  # where each rank is now, and not even in which group
+
+    @property
+    def has_history(self) -> bool:
+        return self in (Witness.PROBE, Witness.JOURNALS)
+
+
+class Topic(str, Enum):
+    FABRIC = "fabric"
+    HARDWARE = "hardware"
+    NEVER_MET = "never met"
+    SHARED_GPU = "shared GPU"
+    UNUSED = "unused"
+    SIZES = "sizes"
+    MODELS = "models"
+    GIL = "GIL"
+    LOST_PEER = "lost peer"
+    TIMEOUT = "timeout"
+    PROGRESS_BAR = "progress bar"  # which moved while ranks were timing out
+    FIRST_EXIT = "first exit"  # what a launcher calls the root cause
+
+
+class Complaint(Struct, frozen=True):
+    """Something that a log says, apart from which calls are unfinished."""
+
+    topic: Topic
+    quote: str
+    ranks: tuple[int, ...] = ()
+    is_early: bool = True  # no timeout came before it, of which it might be an effect
+
+
 class World(Struct, frozen=True):
     """The ranks of one rendezvous. A sweep or a restart makes several, which are judged apart."""
 
@@ -44,6 +82,10 @@ class World(Struct, frozen=True):
     condition: Condition = Condition.RUNNING
     address: str = ""
     attempt: int = 0
+    witness: Witness = Witness.PROBE
+    is_excerpt: bool = False  # ranks have been left out, so their silence means nothing
+    size_is_known: bool = True  # else there may be more ranks than `size`
+    complaints: tuple[Complaint, ...] = ()
 
 
 class Snapshot(Struct, frozen=True):

@@ -19,6 +19,7 @@ from whyhang.model import words
 from whyhang.model.code import user_frame
 from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.model.snapshot import Witness
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Aspect, Trail, trace
@@ -44,7 +45,7 @@ _FIXES = {
 
 def find(job: Case) -> Finding | None:
     slot = job.mismatch
-    if slot is None:
+    if slot is None or (job.world.witness is Witness.STACKS and _may_be_apart(job, slot)):
         return None
     if not slot.is_mismatch:
         return _forgotten(slot) if slot.follows_mismatch else _swapped(job, slot)
@@ -64,6 +65,11 @@ def find(job: Case) -> Finding | None:
     return _finding(
         job, slot, groups, summary, fix, f"the {aspect} differs", describe.why(job, subject, trail)
     )
+
+
+def _may_be_apart(job: Case, slot: Slot) -> bool:
+    """Stacks do not show the group, and ranks that nothing is known of may be what all wait for."""
+    return job.world.is_excerpt or len(slot.events) < job.world.size
 
 
 def _swapped(job: Case, slot: Slot) -> Finding:

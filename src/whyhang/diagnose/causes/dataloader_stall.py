@@ -76,7 +76,8 @@ def find(job: Case) -> Finding | None:
 def _waits_for_workers(job: Case, number: int) -> bool:
     thread = job.working_thread(number)
     is_waiting = thread is not None and passes_through(thread.stack, _LOADER, "_get_data")
-    return is_waiting and job.open_event(number, Act.BATCH) is not None
+    is_open = job.open_event(number, Act.BATCH) is not None or not job.world.witness.has_history
+    return is_waiting and is_open
 
 
 def _at_work(worker: Process) -> Thread | None:
@@ -99,16 +100,17 @@ def _sample(thread: Thread) -> tuple[str, ...]:
 def _without_a_worker(job: Case, waiting: list[int], subject: str) -> Finding:
     thread = job.working_thread(waiting[0])
     span = describe.span_of(job, thread.stack) if thread else None
+    lead = "no worker is in your code, so one has died or lost its batch"
+    if not job.world.witness.has_history and not job.descendants(waiting[0]):
+        lead = "look at the workers' stacks too, as `whyhang attach` and `py-spy dump -s` do"
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN,
         culprits=tuple(waiting),
         cause=span,
         summary=f"the DataLoader's workers deliver no batch on {subject}",
-        fix=(
-            "no worker is in your code, so one has died or lost its batch. Check the space in "
-            "/dev/shm, and run once with `num_workers=0` to see any error in the open"
-        ),
+        fix=f"{lead}. Check the space in /dev/shm, and run once with `num_workers=0` to see any "
+        "error in the open",
         evidence=Evidence(
             describe.excerpt(job, span, "waits for a batch"), describe.table(job, waiting)
         ),

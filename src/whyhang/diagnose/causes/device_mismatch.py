@@ -18,7 +18,7 @@ from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.process import Process
 
 KIND = Kind.DEVICE_MISMATCH
-_FIX = (
+FIX = (
     "give each rank its own GPU before any collective, and make its tensors there:\n"
     '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'
 )
@@ -90,7 +90,7 @@ def _finding(job: Case, calls: dict[int, Event], summary: str) -> Finding:
         culprits=tuple(calls),
         cause=span,
         summary=summary,
-        fix=_FIX,
+        fix=FIX,
         evidence=Evidence(
             describe.excerpt(job, span, f"runs on {_device(event)}"), describe.table(job, calls)
         ),

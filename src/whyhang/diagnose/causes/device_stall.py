@@ -20,15 +20,19 @@ from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Activity
 
 KIND = Kind.DEVICE_STALL
+_LEFT_BEHIND = "all members issued that call, and others have finished it"
 _READS_DEVICE = ("item()", "cpu()", "tolist()", "synchronize()", "synchronize(...)")
 
 
 def find(job: Case) -> Finding | None:
     if not job.is_stalled:
         return None
-    stalled = _never_started(job) or {
-        n: stack for n in job.holdups if (stack := _waits_for_own_device(job, n))
-    }
+    behind = {number: event.stack for number, event in job.left_behind.items()}
+    stalled = (
+        behind
+        or _never_started(job)
+        or {n: stack for n in job.holdups if (stack := _waits_for_own_device(job, n))}
+    )
     if not stalled:
         return None
     span = describe.span_of(job, next(iter(stalled.values())))
@@ -49,6 +53,7 @@ def find(job: Case) -> Finding | None:
         evidence=Evidence(
             describe.excerpt(job, span, "the GPU has not got this far"),
             describe.table(job, stalled),
+            why=_LEFT_BEHIND if behind else "",
         ),
     )
 

@@ -34,6 +34,8 @@ def find(job: Case) -> Finding | None:
     # A launcher ends the others when one dies, so those with an error of their own come first.
     raised = {number: rank for number, rank in dead.items() if rank.process.fatal}
     dead = raised or dead
+    killed = {n: r for n, r in dead.items() if r.process.exit_status != -signal.SIGTERM}
+    dead = killed or dead
     first = min(
         dead.values(), key=lambda rank: rank.process.fatal.time if rank.process.fatal else 0
     )
@@ -59,11 +61,13 @@ def find(job: Case) -> Finding | None:
 
 
 def _needed_and_gone(job: Case) -> dict[int, Rank]:
+    gone = {number for number, rank in job.ranks.items() if is_gone(rank)}
+    alike = {(w.needs, w.event.state, job.ranks[n].process.alive): n for n, w in job.waits.items()}
     needed = {
         number
-        for waiter, wait in job.waits.items()
-        for number in wait.needs & job.ranks.keys()
-        if _was_left_by(job.ranks[waiter], wait.event.state, job.ranks[number])
+        for waiter in alike.values()
+        for number in job.waits[waiter].needs & gone
+        if _was_left_by(job.ranks[waiter], job.waits[waiter].event.state, job.ranks[number])
     }
     roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
     return {number: job.ranks[number] for number in sorted(roots)}

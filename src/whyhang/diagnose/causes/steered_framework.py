@@ -11,7 +11,6 @@ from whyhang.diagnose.forks import Deed
 from whyhang.diagnose.parting import Parting
 from whyhang.diagnose.steering import Lever
 from whyhang.model import words
-from whyhang.model.code import user_frame
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
@@ -119,8 +118,9 @@ def _inside_library(job: Case, parting: Parting) -> Finding:
     assert fork.point.node.test is not None
     edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
     branch = fork.point.function.module.span(fork.point.node.test)
-    stack = next((mark.stack for mark in fork.culprit.hop if user_frame(mark.stack)), ())
-    span = describe.span_of(job, stack)
+    stack = fork.culprit.hop[0].stack
+    entry = next((at for at, frame in enumerate(stack) if frame.file == branch.file), len(stack))
+    span = describe.span_of(job, stack[: entry + 1])
     label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
     return Finding(
         kind=Kind.UNEVEN_INPUTS if fork.deed is Deed.RAN_OUT else KIND,

@@ -12,24 +12,24 @@ the collective in which the others already wait.
 ```
 """
 
-from whyhang.diagnose import describe, holdup
+from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.model import words
 from whyhang.model.code import Stack, user_frame
-from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.finding import Blame, Evidence, Finding, Kind, Severity
 from whyhang.model.process import Activity
 
 KIND = Kind.STRAGGLER
+_FIX = (
+    "share that work among the ranks, or do it before init_process_group; or allow for it, with "
+    "`init_process_group(..., timeout=datetime.timedelta(hours=1))`"
+)
 
 
 def find(job: Case) -> Finding | None:
-    late = {
-        n: stack
-        for n in job.ranks
-        if holdup.others_timed_out(job, n) and (stack := _busy_at(job, n))
-    }
+    late = {n: stack for n in job.ranks if n in job.outwaited and (stack := _busy_at(job, n))}
     if not late:
-        return None
+        return _still_at_work(job)
     span = describe.span_of(job, next(iter(late.values())))
     waiting = [number for number, wait in job.waits.items() if wait.needs & set(late)]
     return Finding(
@@ -41,13 +41,30 @@ def find(job: Case) -> Finding | None:
             f"{words.ranks_do(late, 'was', 'were')} still busy when {words.ranks(waiting)} timed "
             f"out in {job.waits[waiting[0]].call.op}"
         ),
-        fix=(
-            "share that work among the ranks, or do it before init_process_group; or allow for "
-            "it, with `init_process_group(..., timeout=datetime.timedelta(hours=1))`"
-        ),
+        fix=_FIX,
         evidence=Evidence(
             describe.excerpt(job, span, "where it was last seen"), describe.table(job, late)
         ),
+    )
+
+
+def _still_at_work(job: Case) -> Finding | None:
+    """Seen from outside to move, so nothing hangs yet."""
+    threads = {n: job.working_thread(n) for n in job.holdups if job.ranks[n].advancing}
+    busy = {number: thread.stack for number, thread in threads.items() if thread}
+    if not busy or len(busy) < len(job.holdups):
+        return None
+    span = describe.span_of(job, next(iter(busy.values())))
+    return Finding(
+        kind=KIND,
+        severity=Severity.WARNING,
+        blame=Blame.UNKNOWN,
+        culprits=tuple(busy),
+        cause=span,
+        summary=f"{words.ranks_do(busy, 'is', 'are')} busy, and getting on with it"
+        + describe.while_others_wait(job, busy),
+        fix=_FIX,
+        evidence=Evidence(describe.excerpt(job, span, "at work here"), describe.table(job, busy)),
     )
 
 

@@ -47,10 +47,14 @@ def _may_await_a_rank(thread: Thread) -> tuple[bool, bool]:
 
 def _stuck_thread(job: Case, number: int) -> Thread | None:
     thread = job.working_thread(number)
-    is_there = (
-        job.ranks[number].process.alive if job.is_stalled else holdup.others_timed_out(job, number)
-    )
-    return thread if thread and is_there and user_frame(thread.stack) else None
+    is_there = job.ranks[number].process.alive if job.is_stalled else number in job.outwaited
+    is_placed = thread and (user_frame(thread.stack) or (thread.stack and _is_awaited(job, number)))
+    return thread if is_there and is_placed else None
+
+
+def _is_awaited(job: Case, number: int) -> bool:
+    """A stack that was pasted may be cut short, above the user's own frames."""
+    return not job.world.witness.has_history and number in job.needed
 
 
 def _before_any_rank(job: Case) -> Finding | None:
@@ -74,8 +78,7 @@ def _before_any_rank(job: Case) -> Finding | None:
 def _finding(
     job: Case, subject: str, culprits: list[int], process: Process, thread: Thread
 ) -> Finding:
-    frame = user_frame(thread.stack)
-    assert frame is not None
+    frame = user_frame(thread.stack) or thread.stack[-1]
     span = describe.span_of(job, thread.stack)
     in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
     where = "the script" if frame.function == "<module>" else f"`{frame.function}`"

@@ -23,8 +23,9 @@ that follow. If it is caught, or a `finally` waits for the other ranks first, no
 """
 
 import ast
+import itertools
 
-from whyhang.diagnose import describe, sides
+from whyhang.diagnose import describe, from_stacks, sides
 from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.forks import Deed
@@ -34,6 +35,7 @@ from whyhang.model.code import user_frame
 from whyhang.model.events import Act, Event
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.process import Raised
+from whyhang.source import handlers
 from whyhang.source.flow import spelling
 
 KIND = Kind.SWALLOWED_EXCEPTION
@@ -46,6 +48,9 @@ def find(job: Case) -> Finding | None:
     if handling and len(handling) < len(job.ranks):
         return _unprinted(job, handling)
     parting = job.parting
+    is_weak = parting is None or parting.fork.support <= from_stacks.HANDLED
+    if is_weak and not job.world.witness.has_history and (finding := _in_cleanup(job)):
+        return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
         return None
     ends_a_loop = (
@@ -53,6 +58,34 @@ def find(job: Case) -> Finding | None:
         == "StopIteration"
     )
     return None if ends_a_loop else _skipped(job, parting)
+
+
+def _in_cleanup(job: Case) -> Finding | None:
+    """Stacks show no exception, but one rank waits after a `try` whose body the others are in."""
+    alike = describe.by_behaviour(job.waits, lambda number: job.waits[number].event.stack)
+    paths = {tuple(ranks): job.locate(job.waits[ranks[0]].event.stack) for ranks in alike}
+    for (ranks, path), others in itertools.product(paths.items(), paths.values()):
+        for point, beside in zip(path, others, strict=False):
+            block, part = handlers.cleanup_around(point.function, point.node) or (None, None)
+            body = block.body if block and beside.function is point.function else ()
+            if not any(handlers.is_inside(point.function, beside.node, each) for each in body):
+                continue
+            span = describe.span_of(job, job.waits[ranks[0]].event.stack)
+            keyword = "a `finally`" if part is block else "an `except`"
+            return Finding(
+                kind=KIND,
+                culprits=ranks,
+                cause=span,
+                summary=f"{words.ranks_do(ranks, 'waits')} in {keyword} while other ranks are "
+                "still in its `try`, probably with an exception that has not been printed",
+                fix="print the exception before any collective, with `traceback.print_exc()`; and "
+                "move the collective to the end of the `try` block",
+                evidence=Evidence(
+                    describe.excerpt(job, span, "holds the exception back"),
+                    describe.table(job, ranks),
+                ),
+            )
+    return None
 
 
 def _being_handled(job: Case, number: int) -> tuple[Raised, Event] | None:

@@ -1,0 +1,73 @@
+"""Python stacks as logs print them: tracebacks, and the stack of a collective that timed out."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from whyhang.evidence import calls, frames
+from whyhang.evidence.records.testimony import Recorded, Testimonies
+from whyhang.model.code import Frame, passes_through
+from whyhang.model.process import Raised
+from whyhang.model.snapshot import Topic
+
+_CALL_FRAME = re.compile(r"#\d+\s*(\S+?)\s*from\s*(.+):(\d{1,9})\s*$")
+_FILE_FRAME = re.compile(r'File\s*"([^"]+)",\s*line\s*(\d{1,9}),\s*in\s*(\S+)')
+_ERROR = re.compile(r"\s?((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?::|$)")
+_OF_A_VICTIM = ("DistBackendError", "DistNetworkError", "DistStoreError")
+_NO_FAULT = ("KeyboardInterrupt", "SignalException", "ChildFailedError", "ProcessExitedException")
+_MOST_FRAMES = 200
+
+
+@dataclass
+class _Open:
+    rank: int | None
+    frames: list[Frame] = field(default_factory=list)
+
+
+class StackTexts:
+    def __init__(self, said: Testimonies) -> None:
+        self._said = said
+        self._of_calls: dict[str, _Open] = {}
+        self._tracebacks: dict[tuple[str, int | None], list[Frame]] = {}
+        self._errors = 0
+
+    def take(self, text: str, stream: str, rank: int | None, topic: Topic | None) -> None:
+        if text.replace(" ", "").endswith("Stacktraceofthefailedcollective:"):
+            self._of_calls[stream] = _Open(rank)
+        elif (call := self._of_calls.get(stream)) and (match := _CALL_FRAME.match(text.strip())):
+            call.frames.append(frames.frame(match[2], match[1], int(match[3])))
+            self._give_to_call(call)
+        elif "Traceback (most" in text:
+            self._tracebacks[stream, rank] = []
+        elif match := _FILE_FRAME.search(text):
+            listed = self._tracebacks.setdefault((stream, rank), [])
+            listed[:] = [*listed[-_MOST_FRAMES:], frames.frame(match[1], match[3], int(match[2]))]
+        elif (stream, rank) in self._tracebacks and (error := _ERROR.match(text)):
+            stack = tuple(self._tracebacks.pop((stream, rank)))
+            self._give_to_rank(rank, error[1].rpartition(".")[2], stack, topic)
+
+    def _give_to_call(self, call: _Open) -> None:
+        if call.rank is None or len(call.frames) > _MOST_FRAMES:
+            return
+        own = self._said.of(call.rank).calls
+        if not own:
+            own.append(Recorded(None, None))
+        own[0].stack = tuple(reversed(call.frames))
+        if not own[0].spelled:
+            own[0].op = calls.awaited_in(own[0].stack) or calls.UNKNOWN
+
+    def _give_to_rank(
+        self, rank: int | None, kind: str, stack: tuple[Frame, ...], topic: Topic | None
+    ) -> None:
+        is_launchers = passes_through(stack[-1:], "torch/distributed/launcher/")
+        if rank is None or kind in _NO_FAULT or is_launchers:
+            return
+        testimony = self._said.of(rank)
+        if kind in _OF_A_VICTIM or topic in (Topic.LOST_PEER, Topic.TIMEOUT, Topic.NEVER_MET):
+            testimony.cut_off_in = testimony.cut_off_in or stack
+        elif testimony.calls and calls.awaited_in(stack):
+            testimony.calls[0].stack = testimony.calls[0].stack or stack
+        elif not testimony.cut_off_in:
+            self._errors += 1
+            testimony.raised = Raised(kind, stack, "process", self._errors)

@@ -1,0 +1,73 @@
+"""What the records say of each rank, gathered from any number of files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from whyhang.evidence import calls
+from whyhang.model.code import Stack
+from whyhang.model.process import Process, Raised, Thread
+from whyhang.model.snapshot import Complaint, Queue
+
+
+class Group(NamedTuple):
+    name: str
+    backend: str = "nccl"
+
+
+DEFAULT = Group("0")
+
+
+@dataclass
+class Recorded:
+    """One call. Whatever a record leaves out is taken to be as on the other ranks."""
+
+    group: Group | None  # None if the record does not say
+    number: int | None  # counts from 1 in its group
+    op: str = calls.UNKNOWN
+    spelled: str = ""
+    elements: int | None = None
+    dtype: str = ""
+    peer: int = -1
+    stack: Stack = ()
+    order: int = 0
+    is_done: bool = False
+    members: int = 0  # how many its sizes imply
+
+
+@dataclass
+class Testimony:
+    calls: list[Recorded] = field(default_factory=list)
+    queues: dict[Group, Queue] = field(default_factory=dict)
+    places: dict[Group, int] = field(default_factory=dict)  # its rank within each group
+    threads: tuple[Thread, ...] = ()
+    pid: int = 0
+    raised: Raised | None = None
+    cut_off_in: Stack = ()  # the call that failed under it when a peer went away or never came
+    exit_status: int | None = None
+    has_dump: bool = False
+    has_timed_out: bool = False  # in some call, which the record may not name
+
+
+@dataclass
+class Testimonies:
+    ranks: dict[int, Testimony] = field(default_factory=dict)
+    members: dict[Group, tuple[int, ...]] = field(default_factory=dict)
+    size: int = 0  # of the world, if a record tells
+    heard: set[int] = field(default_factory=set)  # ranks that printed anything at all
+    others: list[Process] = field(default_factory=list)
+    complaints: list[Complaint] = field(default_factory=list)
+    numbers_are_local: bool = False  # so that one number stands for several processes
+    numbers_are_guessed: bool = False
+    has_ended_well: bool = False
+
+    def of(self, rank: int) -> Testimony:
+        return self.ranks.get(rank) or self.ranks.setdefault(rank, Testimony())
+
+
+class Unreadable(Exception):
+    """Completes the sentence "this file ..."."""
+
+
+MOST_RANKS = 2**20

@@ -1,0 +1,73 @@
+"""A run folder: its report, or, if whyhang was killed before its verdict, its journals."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from whyhang.evidence.records.testimony import Unreadable
+from whyhang.evidence.roster import Rendezvous, Roster
+from whyhang.evidence.sources import Sources
+from whyhang.model.finding import SCHEMA, Finding, Report
+from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
+
+
+def report_in(folder: Path) -> Report:
+    try:
+        document = msgspec.json.decode((folder / "report.json").read_bytes(), type=dict)
+        if document.get("schema") != SCHEMA:
+            raise Unreadable("was written by a newer whyhang; upgrade this one")
+        report = msgspec.convert(document, Report)
+    except (OSError, msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+        raise Unreadable("holds a report.json that is cut off or corrupt") from error
+    return msgspec.structs.replace(
+        report, findings=tuple(map(_without_edits_in_words, report.findings))
+    )
+
+
+def _without_edits_in_words(finding: Finding) -> Finding:
+    first = next((f"\nat {edit.file}:{edit.line}\n" for edit in finding.edits), None)
+    return (
+        msgspec.structs.replace(finding, fix=finding.fix.partition(first)[0]) if first else finding
+    )
+
+
+def journals_in(folder: Path) -> Snapshot:
+    roster = Roster(folder / "journal", is_stored=True)
+    roster.refresh(0.0, {})
+    journals = [member.journal for member in roster.members]
+    sources = Sources()
+    for journal in journals:
+        began = _changed_at(str(journal.file.with_name("control")))
+        sources.keep(file for file in journal.user_files if _changed_at(file) <= began)
+    modules = {name: file for journal in journals for name, file in journal.modules.items()}
+    worlds = tuple(map(_world, roster.worlds))
+    return Snapshot(worlds, sources=sources.texts, modules=modules, folder=os.getcwd())
+
+
+def _changed_at(file: str) -> float:
+    """A file that was edited after the run would give the wrong lines."""
+    with contextlib.suppress(OSError):
+        return os.path.getmtime(file)
+    return float("inf")
+
+
+def _world(rendezvous: Rendezvous) -> World:
+    ranks = tuple(
+        Rank(
+            seat.membership.rank,
+            seat.member.process(),
+            seat.member.journal.events(seat.membership),
+            seat.member.journal.counts(seat.membership),
+            blind=seat.member.journal.blind,
+            moved_on=seat.membership.until is not None,
+            size=seat.membership.size,
+        )
+        for seat in rendezvous.seats
+    )
+    condition = Condition.FINISHED if rendezvous.ended_well else Condition.STALLED
+    return World(
+        rendezvous.index, rendezvous.size, ranks, condition, rendezvous.address, rendezvous.attempt,
+        Witness.JOURNALS,
+    )  # fmt: skip

@@ -1,0 +1,53 @@
+"""The `except` and `finally` blocks that can take a rank past a point, or hold it after one."""
+
+import ast
+from collections.abc import Iterator
+
+from whyhang.source.flow import Node, Role, ends_process, reach
+from whyhang.source.module import Function
+
+
+def skipping(function: Function, node: Node) -> Iterator[tuple[Node, ast.AST]]:
+    """Each handler that goes on without the node, with the innermost loop or `try` that both are
+    in.
+    """
+    flow = function.flow
+    for handler in flow.nodes:
+        if handler.role is not Role.HANDLER or not isinstance(handler.syntax, ast.ExceptHandler):
+            continue
+        block = function.module.parent(handler.syntax)
+        assert block is not None
+        around = function.module.ancestors(block)
+        loop = next((part for part in around if isinstance(part, ast.For | ast.While)), None)
+        last = handler.syntax.body[-1]
+        if isinstance(last, ast.Raise) or ends_process(last):
+            continue
+        is_covered = any(is_inside(function, node, each) for each in getattr(block, "body", ()))
+        jumps = isinstance(last, ast.Continue | ast.Break | ast.Return)
+        head = flow.find(loop, Role.FETCH, Role.TEST) if loop else None
+        turn_ends = {head} if head else set()
+        is_jumped = jumps and node in reach(_starts(function, block), turn_ends)
+        if is_covered or (is_jumped and (loop is None or is_inside(function, node, loop))):
+            yield handler, loop or block
+
+
+def cleanup_around(function: Function, node: Node) -> tuple[ast.Try, ast.AST] | None:
+    """The `try` in whose handler or `finally` the node is, with that handler or the `try` again."""
+    for part in function.module.ancestors(node.syntax) if node.syntax else ():
+        if part is function.syntax:
+            break
+        block = function.module.parent(part)
+        if isinstance(block, ast.Try) and (part in block.handlers or part in block.finalbody):
+            return block, part if part in block.handlers else block
+    return None
+
+
+def is_inside(function: Function, node: Node, syntax: ast.AST) -> bool:
+    return node.syntax is not None and (
+        node.syntax is syntax or syntax in function.module.ancestors(node.syntax)
+    )
+
+
+def _starts(function: Function, block: ast.AST) -> list[Node]:
+    body = getattr(block, "body", ())
+    return [n for n in function.flow.nodes if any(is_inside(function, n, each) for each in body)]

@@ -1,0 +1,84 @@
+"""`whyhang explain`: a report from whatever a job has left behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from whyhang.diagnose.verdict import diagnose
+from whyhang.evidence import stored
+from whyhang.evidence.records import reading
+from whyhang.evidence.records.files import Input
+from whyhang.evidence.records.testimony import Unreadable
+from whyhang.model.finding import Blame, Finding, Kind, Outcome, Report, Severity
+
+_GUESSED = "nothing says which rank each file or process is, so they are numbered in order"
+_NOTHING_TO_GO_BY = Finding(
+    kind=Kind.INCONCLUSIVE,
+    severity=Severity.WARNING,
+    blame=Blame.UNKNOWN,
+    summary=(
+        "the log shows neither a timeout nor the job's end, so it cannot tell whether the job hung"
+    ),
+    fix="if it hangs now, run `whyhang attach` on its machine. Otherwise pass every rank's stderr, "
+    "to its very end, or put `whyhang run --` before the job's command next time",
+)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    report: Report | None  # None if nothing could be read
+    skipped: dict[str, str]
+
+
+def explain(found: Sequence[Input | Path], advance: Callable[[int], object]) -> Explanation:
+    """A run folder knows more than a log, so the logs count only if no folder holds an error."""
+    reports: list[Report] = []
+    records = reading.read([each for each in found if isinstance(each, Input)], advance)
+    for folder in (each for each in found if isinstance(each, Path)):
+        try:
+            reports.append(_of_run(folder))
+        except Unreadable as refusal:
+            records.skipped[str(folder)] = str(refusal)
+    if records.snapshot is not None and not any(report.has_error for report in reports):
+        reports.append(_of_records(records, may_doubt=not reports))
+    if not reports:
+        return Explanation(None, records.skipped)
+    findings = [finding for report in reports for finding in report.findings]
+    findings.sort(key=lambda finding: finding.severity is not Severity.ERROR)
+    ranks = max(report.ranks for report in reports)
+    first = reports[0] if len(reports) == 1 else Report(ranks=ranks, outcome=None)
+    return Explanation(replace(first, findings=tuple(findings)), records.skipped)
+
+
+def _of_run(folder: Path) -> Report:
+    report = stored.report_in(folder)
+    if report.outcome is not Outcome.RUNNING or report.has_error:
+        return report
+    snapshot = stored.journals_in(folder)
+    findings = [finding for world in snapshot.worlds for finding in diagnose(snapshot, world)]
+    ranks = max((len(world.ranks) for world in snapshot.worlds), default=0)
+    return replace(report, ranks=ranks, findings=tuple(map(_unless_only_slow, findings)))
+
+
+def _unless_only_slow(finding: Finding) -> Finding:
+    """A healthy job that is killed also has ranks that wait for a slower one."""
+    is_vague = finding.kind in (Kind.RANK_MISSING, Kind.INCONCLUSIVE)
+    return replace(finding, severity=Severity.WARNING) if is_vague else finding
+
+
+def _of_records(records: reading.Reading, *, may_doubt: bool) -> Report:
+    assert records.snapshot is not None
+    (world,) = records.snapshot.worlds
+    findings = diagnose(records.snapshot, world)
+    if records.numbers_are_guessed:
+        findings = [
+            replace(each, evidence=replace(each.evidence, notes=(*each.evidence.notes, _GUESSED)))
+            for each in findings
+        ]
+    if may_doubt and not findings and not records.is_complete:
+        findings = [_NOTHING_TO_GO_BY]
+    return Report(ranks=len(world.ranks), outcome=None, findings=tuple(findings))
