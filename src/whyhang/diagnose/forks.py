@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from whyhang.diagnose.job import Job
-from whyhang.diagnose.segments import Hop, Mark
+from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.model.code import below_user, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source import evaluate
@@ -22,6 +23,7 @@ from whyhang.source.routes import Leg, Map, Route
 _SEEN, _TRACED, _TRACED_TO_CHANCE, _CAUGHT, _HINT = 8, 6, 4, 7, 1
 _ENOUGH = 2
 _FEW = 6
+_MOST_MARKS = 2000
 
 
 class Deed(Enum):
@@ -79,6 +81,31 @@ class Forks:
             default=None,
         )
 
+    def across(self, segments: dict[int, Segment]) -> Fork | None:
+        """Harmless differences, such as one rank's evaluation, can put the two at a test in
+        different hops.
+        """
+        mine, theirs = (self._tests_in(rank, segment) for rank, segment in segments.items())
+        forks = [
+            self._weigh(path, ways | theirs[path], is_only_way=True)
+            for path, ways in mine.items()
+            if len(ways) == 1 and theirs.get(path, {}).keys() == {1 - min(ways)}
+        ]
+        traced = (fork for fork in forks if fork and fork.trail)
+        return max(traced, key=lambda fork: (fork.support, len(fork.path)), default=None)
+
+    def _tests_in(self, rank: int, segment: Segment) -> dict[Path, dict[int, Walker]]:
+        """Each test that the rank has passed, with the ways that it can have gone there."""
+        found: dict[Path, dict[int, Walker]] = {}
+        for hop in dict.fromkeys(itertools.pairwise(segment[-_MOST_MARKS:])):
+            leg, walker = self._leg(hop), Walker(rank, hop)
+            route = self._route(leg) if leg else None
+            for path, edges in route.turns.items() if route else ():
+                for edge in edges if _is_condition(path[-1].node) else ():
+                    if not self._is_ruled_out(path[-1], edge, walker):
+                        found.setdefault(path, {})[edge] = walker
+        return found
+
     def _all(self, one: Walker, other: Walker) -> Iterator[Fork]:
         legs = [leg for walker in (one, other) if (leg := self._leg(walker.hop))]
         if len(legs) < 2:
@@ -108,7 +135,9 @@ class Forks:
             edge = min(edges) if len(edges) == 1 else 1 - min(others)
             fork = self._weigh(path, {edge: one, 1 - edge: other}, len(edges) == len(others))
             yield from [fork] if fork else ()
-            if path[-1].node.role is Role.LOOP and not (fork and (fork.seen or fork.trail)):
+            is_unseen = my_leg.first_turn is None and their_leg.first_turn is None
+            is_explained = fork is not None and (fork.seen or fork.trail is not None)
+            if path[-1].node.role is Role.LOOP and is_unseen and not is_explained:
                 # Nothing shows the loop to be shorter, so an exception may have cut its last turn.
                 fetch = (*path[:-1], Point(path[-1].function, _fetch_of(path[-1])))
                 turn = [Leg(fetch, leg.end, TAKEN) for leg in (my_leg, their_leg)]
@@ -207,11 +236,10 @@ class Forks:
         point = path[-1]
         stayer, leaver = (self._last_batch(path, walkers[edge]) for edge in (TAKEN, NOT_TAKEN))
         if stayer and leaver and leaver.state is State.EXHAUSTED:
-            return (
-                len(walkers)
-                if stayer.batch - (stayer.state is State.EXHAUSTED) >= leaver.batch
-                else None
-            )
+            is_ahead = stayer.batch - (stayer.state is State.EXHAUSTED) >= leaver.batch
+            # With no collective between epochs, the ranks may be in different ones by now.
+            most = [self._most_batches(walkers[edge].rank, leaver) for edge in (TAKEN, NOT_TAKEN)]
+            return len(walkers) if is_ahead or most[0] > most[1] else None
         if stayer and leaver and _first_turn(Mark.of(leaver)) is not None:
             return None  # its loader had more to give
         assert point.node.test is not None
@@ -277,6 +305,11 @@ class Forks:
         if leg not in self._routes:
             self._routes[leg] = self._map.route(leg)
         return self._routes[leg]
+
+    def _most_batches(self, rank: int, like: Event) -> int:
+        events = self._job.ranks[rank].events
+        fetched = (e for e in events if e.act is Act.BATCH and e.state is State.DONE)
+        return max((event.batch for event in fetched if event.stack == like.stack), default=0)
 
     def _last_batch(self, loop: Path, walker: Walker) -> Event | None:
         """The last batch that this loop asked for before the end of the hop."""

@@ -12,12 +12,13 @@ from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import History, Segment, divergences
 from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import passes_through, user_frames
-from whyhang.model.events import Act, Carries, Lane
+from whyhang.model.events import Act, Carries, Lane, State
 
 # Each bounds the time spent on a job whose ranks differ in many harmless ways.
 _MOST_BEHAVIOURS = 6
 _MOST_DIVERGENCES = 12
 _MOST_LOOKS_BACK = 40
+_JOIN = "torch/distributed/algorithms/join.py"
 
 
 @dataclass(frozen=True)
@@ -105,13 +106,14 @@ class _Search:
         return Parting(fork, ahead, behind) if fork else None
 
     def _look_back(self, stall: int) -> Parting | None:
-        tried: set[frozenset[Segment]] = set()
+        tried: set[object] = set()
         for position in range(stall - 1, -1, -1):
             behaviours = self._behaviours(position)
             if not behaviours or len(tried) > _MOST_LOOKS_BACK:
                 break
-            if len(behaviours) > 1 and frozenset(behaviours) not in tried:
-                tried.add(frozenset(behaviours))
+            pattern = frozenset((each, _outcomes(each)) for each in behaviours)
+            if len(behaviours) > 1 and pattern not in tried:
+                tried.add(pattern)
                 if parting := self._explain(position, stall):
                     return parting
         return None
@@ -161,12 +163,14 @@ class _Search:
         stall: int,
     ) -> Fork | None:
         one, other = (behaviours[segment][0] for segment in pair)
-        if position < stall and not self._has_slipped(pair, (one, other), position, stall):
-            return None
         forks = self._along(pair, one, other)
-        if position < stall:
-            forks = (fork for fork in forks if _is_slip(fork))
-        return next(forks, None)
+        if position == stall:
+            return next(forks, None)
+        if any(passes_through(mark.stack, _JOIN, "__exit__") for each in pair for mark in each):
+            return None
+        has_slipped = self._has_slipped(pair, (one, other))
+        slips = (f for f in forks if _is_slip(f) and (has_slipped or f.deed is Deed.LEFT_LOOP))
+        return next(slips, None)
 
     def _along(self, pair: tuple[Segment, Segment], one: int, other: int) -> Iterator[Fork]:
         # A wrapper that reads ahead fetches its batches at other moments than the loop takes them.
@@ -180,7 +184,8 @@ class _Search:
             fork = self._forks.best(Walker(one, mine), Walker(other, theirs))
             if fork and not self._may_yet_call(fork):
                 yield fork
-        fork = inferred.silent_backward(self._job, {one: pair[0], other: pair[1]})
+        segments = {one: pair[0], other: pair[1]}
+        fork = self._forks.across(segments) or inferred.silent_backward(self._job, segments)
         if fork and not self._may_yet_call(fork):
             yield fork
 
@@ -191,20 +196,12 @@ class _Search:
         is_final = fork.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and fork.seen
         return at_work and not is_final and self._job.mismatch is None
 
-    def _has_slipped(
-        self, pair: tuple[Segment, Segment], ranks: tuple[int, int], position: int, stall: int
-    ) -> bool:
+    def _has_slipped(self, pair: tuple[Segment, Segment], ranks: tuple[int, int]) -> bool:
         """Calls from different lines pair in healthy jobs too, but then no rank makes both."""
-        if any(
-            passes_through(mark.stack, "torch/distributed/algorithms/join.py", "__exit__")
-            for each in pair
-            for mark in each
-        ):
-            return False
         if pair[0][-1] == pair[1][-1]:
             return True
-        later = [self._histories[number].calls_between(position + 1, stall) for number in ranks]
-        return pair[0][-1] in later[1] or pair[1][-1] in later[0]
+        made = [self._histories[number].calls for number in ranks]
+        return pair[0][-1] in made[1] or pair[1][-1] in made[0]
 
     def _behaviours(self, position: int) -> dict[Segment, list[int]]:
         found: dict[Segment, list[int]] = {}
@@ -217,6 +214,11 @@ class _Search:
         batches = [history.batch_at(position) for history in self._histories.values()]
         numbered = {(batch.stack, batch.batch) for batch in batches if batch}
         return len(numbered) == len({stack for stack, _ in numbered})
+
+
+def _outcomes(segment: Segment) -> tuple[State, ...]:
+    """A skipped batch and the turn of an epoch leave the same marks, but for this."""
+    return tuple(mark.event.state for mark in segment if mark.act is Act.BATCH and mark.event)
 
 
 def _is_slip(fork: Fork) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from whyhang.diagnose.job import Job
 from whyhang.model.code import Stack, user_frames
@@ -64,10 +65,9 @@ class History:
         earlier = reversed(self._marks[: self._places.get(position, 0)])
         return next((mark.event for mark in earlier if mark.act is Act.BATCH), None)
 
-    def calls_between(self, first: int, last: int) -> set[Mark]:
-        return {
-            self._marks[at] for position, at in self._places.items() if first <= position <= last
-        }
+    @cached_property
+    def calls(self) -> set[Mark]:
+        return {self._marks[at] for at in self._places.values()}
 
 
 def divergences(one: Segment, other: Segment) -> Iterator[tuple[Hop, Hop]]:

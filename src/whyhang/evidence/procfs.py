@@ -47,6 +47,19 @@ def activity(pid: int, thread: int) -> Activity:
     return next(kinds, Activity.UNKNOWN)
 
 
+def thread_names(pid: int) -> list[str]:
+    return [_read(f"/proc/{pid}/task/{thread}/comm").strip() for thread in thread_ids(pid)]
+
+
+def wakeups(pid: int, thread: int) -> int:
+    """How often the thread has blocked. It stands still while one wait lasts."""
+    return int(_status_field(f"{pid}/task/{thread}", "voluntary_ctxt_switches") or 0)
+
+
+def syscall(pid: int, thread: int) -> str:
+    return _read(f"/proc/{pid}/task/{thread}/syscall")
+
+
 def is_stopped(pid: int) -> bool:
     return _stat(f"/proc/{pid}/stat")[:1] == ["T"]
 
@@ -93,7 +106,7 @@ def _stat(path: str) -> list[str]:
     return _read(path).rpartition(")")[2].split()
 
 
-def _status_field(pid: int, name: str) -> str:
+def _status_field(pid: int | str, name: str) -> str:
     return _read(f"/proc/{pid}/status").partition(f"\n{name}:")[2].partition("\n")[0].strip()
 
 

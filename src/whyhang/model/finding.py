@@ -3,6 +3,7 @@
 from enum import Enum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from whyhang.model.code import Span
 
@@ -102,6 +103,9 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str  # prose; lines that begin with four spaces are code
     edits: tuple[Edit, ...] = ()  # the fix as changes to the source, where it is that plain
     evidence: Evidence = Evidence()
+
+    def with_note(self, note: str) -> "Finding":
+        return replace(self, evidence=replace(self.evidence, notes=(*self.evidence.notes, note)))
 
 
 class Outcome(str, Enum):

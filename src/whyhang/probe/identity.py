@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from . import stacks
@@ -11,7 +12,7 @@ from . import stacks
 Fork = tuple[list[stacks.Place], list[list[stacks.Place]]]  # where it was, and the other threads
 
 _VARIABLES = (
-    "RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
     "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE", "SLURM_TRES_BIND",
 )  # fmt: skip
 _LAUNCHER_FLAG = re.compile(
@@ -19,16 +20,20 @@ _LAUNCHER_FLAG = re.compile(
 )
 
 
+def settings(command: Iterable[object], environment: Mapping[str, str]) -> dict[str, str]:
+    flags = _LAUNCHER_FLAG.findall(" ".join(map(str, command)))
+    variables = {name: environment[name] for name in _VARIABLES if name in environment}
+    return variables | {f"--{name.replace('_', '-')}": value for name, value in flags}
+
+
 def of_process(fork: Fork | None) -> dict[str, Any]:
-    flags = _LAUNCHER_FLAG.findall(" ".join(map(str, getattr(sys, "argv", ()))))
-    settings = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     return {
         "pid": os.getpid(),
         "parent": os.getppid(),
         "host": socket.gethostname(),
         "python": sys.version.split()[0],
         "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
-        "settings": settings | {f"--{name.replace('_', '-')}": value for name, value in flags},
+        "settings": settings(getattr(sys, "argv", ()), os.environ),
         "notebook": "ipykernel.kernelapp" in sys.modules
         and "ipykernel" in getattr(sys, "argv", [""])[0],
         "fork": fork

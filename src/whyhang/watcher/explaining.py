@@ -75,10 +75,7 @@ def _of_records(records: reading.Reading, *, may_doubt: bool) -> Report:
     (world,) = records.snapshot.worlds
     findings = diagnose(records.snapshot, world)
     if records.numbers_are_guessed:
-        findings = [
-            replace(each, evidence=replace(each.evidence, notes=(*each.evidence.notes, _GUESSED)))
-            for each in findings
-        ]
+        findings = [finding.with_note(_GUESSED) for finding in findings]
     if may_doubt and not findings and not records.is_complete:
         findings = [_NOTHING_TO_GO_BY]
     return Report(ranks=len(world.ranks), outcome=None, findings=tuple(findings))

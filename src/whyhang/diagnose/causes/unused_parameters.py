@@ -26,13 +26,13 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe, frameworks
+from whyhang.diagnose import describe, frameworks, from_stacks
 from whyhang.diagnose.case import Case
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
-from whyhang.model.snapshot import Rank
-from whyhang.source import edits
+from whyhang.model.snapshot import Rank, Witness
+from whyhang.source import edits, layers
 from whyhang.source.flow import Node, Role, spelling
 from whyhang.source.module import Function
 from whyhang.source.origins import Trail, trace_branch
@@ -41,6 +41,8 @@ KIND = Kind.UNUSED_PARAMETERS
 
 
 def find(job: Case) -> Finding | None:
+    if job.world.witness is Witness.STACKS:
+        return _from_the_source(job)
     lacking = {number: unused for number, rank in job.ranks.items() if (unused := _left_out(rank))}
     if not lacking or not job.in_trouble or not _has_stopped_them(job, lacking):
         return None
@@ -78,6 +80,33 @@ def find(job: Case) -> Finding | None:
             notes=(f"{words.amount(unused.count, 'parameter')} without a gradient: {listed}",)
             if listed
             else (),
+        ),
+    )
+
+
+def _from_the_source(job: Case) -> Finding | None:
+    """Some ranks wait in backward, the rest have got past it, and a forward can skip a layer."""
+    purposes = {number: describe.purpose(wait.event.stack) for number, wait in job.waits.items()}
+    past = tuple(number for number, purpose in purposes.items() if purpose != "gradients")
+    has_better_lead = job.parting is not None and job.parting.fork.support >= from_stacks.HANDLED
+    if job.roots or not 0 < len(past) < len(purposes) or has_better_lead:
+        return None
+    forwards = (function for function in job.project.functions if function.name == "forward")
+    skip = next((s for f in forwards for s in layers.skipped_layers(job.project, f)), None)
+    if skip is None or skip.branch.test is None or layers.looks_for_unused(job.project):
+        return None
+    span = skip.function.module.span(skip.branch.test)
+    return Finding(
+        kind=KIND,
+        culprits=past,
+        cause=span,
+        summary=f"{words.ranks(past)} probably made no gradient for `{skip.name}`, which "
+        f"{words.ranks_do(purposes.keys() - past, 'waits')} to average",
+        fix=_fix(job, Unused(0, ())),
+        evidence=Evidence(
+            describe.excerpt(job, span, f"can keep `{skip.name}` out of the loss", below=1),
+            describe.table(job, past),
+            describe.why(job, "the test", skip.trail),
         ),
     )
 

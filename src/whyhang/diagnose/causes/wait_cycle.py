@@ -17,7 +17,8 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.waits import Wait
 from whyhang.model import words
 from whyhang.model.code import passes_through
-from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.snapshot import Witness
 
 KIND = Kind.WAIT_CYCLE
 _MOST_LINKS = 4
@@ -31,8 +32,9 @@ def find(job: Case) -> Finding | None:
     if not job.in_trouble:
         return None
     cycle = job.cycle
-    if not cycle:
-        return None
+    is_guessed = job.world.witness is Witness.STACKS  # so calls that differ need not be in a cycle
+    if not cycle or (is_guessed and not any(job.waits[n].call.lane.is_pairwise for n in cycle)):
+        return _across_groups(job) if is_guessed else None
     waits = [job.waits[number] for number in cycle]
     ops = sorted({wait.call.op for wait in waits})
     sites = sorted(
@@ -56,6 +58,31 @@ def find(job: Case) -> Finding | None:
             table=describe.table(job, cycle),
             why="; ".join(links[:_MOST_LINKS]) + ("; and so on" if links[_MOST_LINKS:] else ""),
         ),
+    )
+
+
+def _across_groups(job: Case) -> Finding | None:
+    """All ranks are asleep in one operation, which would complete if it were in one group."""
+    calls = [job.locate(wait.event.stack)[-1:] for wait in job.waits.values()]
+    named = [
+        point.node.syntax
+        for (point,) in filter(None, calls)
+        if any(keyword.arg == "group" for keyword in getattr(point.node.syntax, "keywords", ()))
+    ]
+    if job.roots or job.mismatch or len(named) < max(len(job.ranks), 2):
+        return None
+    wait = next(iter(job.waits.values()))
+    span = describe.span_of(job, wait.event.stack)
+    return Finding(
+        kind=KIND,
+        blame=Blame.CODE,
+        culprits=tuple(job.waits),
+        cause=span,
+        summary=(
+            f"{words.ranks(job.waits)} all wait in {wait.call.op}, probably in different groups"
+        ),
+        fix=_fix([wait.call.op], set()),
+        evidence=Evidence(describe.excerpt(job, span, "names a group"), describe.table(job)),
     )
 
 

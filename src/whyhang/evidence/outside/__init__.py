@@ -1,0 +1,1 @@
+"""A running job that has no probe, as it can be seen from another process."""
