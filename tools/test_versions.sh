@@ -19,12 +19,12 @@ status=0
 for pair in 2.4.1:3.10 2.5.1:3.12 2.10:3.14; do
   home=$homes/torch-${pair%:*}
   [ -x "$home/bin/python" ] ||
-    micromamba create -y -q -p "$home" -c conda-forge "python=${pair#*:}" "pytorch=${pair%:*}=cpu_generic*" numpy
+    micromamba create -y -q -p "$home" -c conda-forge "python=${pair#*:}" "pytorch=${pair%:*}=cpu_generic*" numpy cloudpickle
   run_on "$home/bin/python"
 done
 
 home=$homes/torch-newest
 [ -x "$home/bin/python" ] || .venv/bin/python -m venv "$home"
-"$home/bin/pip" install -q --upgrade torch numpy
+"$home/bin/pip" install -q --upgrade torch numpy cloudpickle
 run_on "$home/bin/python"
 exit $status

@@ -34,8 +34,13 @@ def test_every_example_is_run():
     assert with_examples == set(EXPECTED) | ON_A_DEVICE
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("kind", EXPECTED)
+ON_EVERY_TORCH = ("divergent-branch", "unused-parameters", "join-misuse", "dataloader-stall")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(k, marks=[pytest.mark.versions] * (k in ON_EVERY_TORCH)) for k in EXPECTED],
+)
 def test_the_example_gets_its_verdict(jobs, kind):
     culprits, line, ends_unasked = EXPECTED[kind]
     faulty = script(cause_pages.example(kind)[0])

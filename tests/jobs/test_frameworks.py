@@ -116,7 +116,6 @@ def test_a_branch_inside_an_unknown_library_is_shown_beside_the_users_call(jobs)
     assert result.verdict[2] == marked_line(text)
 
 
-@pytest.mark.versions
 def test_fsdp1_a_state_dict_on_one_rank(jobs):
     text = script("""
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP

@@ -8,9 +8,10 @@ import pytest
 
 from tests.support.jobs import LIMIT, read_until, script
 
-pytestmark = [pytest.mark.job, pytest.mark.versions]
+pytestmark = pytest.mark.job
 
 
+@pytest.mark.versions
 def test_results_random_state_threads_and_compiled_graphs_are_those_of_a_bare_run(jobs):
     text = script("""
     torch.manual_seed(rank)
@@ -155,6 +156,7 @@ def test_an_exception_from_a_signal_handler_is_never_swallowed(jobs):
     assert "reached the job" in jobs.run(jobs.forked(text, ranks=1)).stdout
 
 
+@pytest.mark.versions
 def test_calls_that_are_traced_refused_or_planned_to_time_out_raise_no_alarm(jobs):
     text = script("""
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -208,6 +210,7 @@ def test_a_debugger_pauses_the_timeout(jobs):
     jobs.run(jobs.forked(text), "--timeout", "3").assert_healthy()
 
 
+@pytest.mark.versions
 def test_models_can_be_dropped_after_their_group_fifty_times_over(jobs):
     """The reducer would otherwise join gloo's threads with the GIL held."""
     text = script("""
@@ -224,6 +227,7 @@ def test_models_can_be_dropped_after_their_group_fifty_times_over(jobs):
     jobs.run(jobs.forked(text), "--timeout", "30").assert_healthy()
 
 
+@pytest.mark.versions
 def test_comm_hooks_zero_sharding_and_checkpointing_raise_no_alarm(jobs):
     text = script("""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.jobs import marked_line, script
 
-pytestmark = [pytest.mark.job, pytest.mark.versions]
+pytestmark = pytest.mark.job
 
 
 def check(jobs, body, kind, culprits, *flags, launch=None):
@@ -124,6 +124,7 @@ def test_a_head_skipped_in_a_helper_is_named_though_ddp_raises(jobs):
     assert "`heads.aux`" in result.error["summary"]
 
 
+@pytest.mark.versions
 def test_a_native_lock_that_keeps_the_gil_is_released(jobs):
     body = """
     import ctypes

@@ -1,5 +1,6 @@
 """`whyhang run` as a wrapper: launchers, signals, the terminal and the exit status."""
 
+import json
 import os
 import pty
 import shlex
@@ -237,3 +238,17 @@ def test_ranks_without_the_probe_are_neither_ended_nor_called_healthy(jobs, hidi
     assert "warning[not-watched]" in result.stderr
     assert "PYTHONPATH" in result.stderr
     assert "nothing wrong" not in result.stderr
+
+
+def test_explain_reads_the_journals_of_a_run_in_which_everything_was_killed(jobs):
+    text = script(PARTING)
+    never_looks = "from whyhang.watcher import lookout; lookout.Lookout._assess = lambda *_: print('silent', flush=True); from whyhang.cli import main; main()"
+    process = jobs.start(jobs.forked(text), whyhang=[sys.executable, "-c", never_looks])
+    read_until(process.stdout, "silent")
+    read_until(process.stdout, "silent")
+    process.kill()
+    jobs.clean_up()
+    assert jobs.finish(process).report["findings"] == []
+    explained = jobs.bare([*WHYHANG, "explain", "--format=json", str(jobs.out)])
+    finding = json.loads(explained.stdout)["findings"][0]
+    assert (finding["kind"], finding["cause"]["line"]) == ("divergent-branch", marked_line(text))

@@ -86,11 +86,13 @@ class Forks:
         different hops.
         """
         mine, theirs = (self._tests_in(rank, segment) for rank, segment in segments.items())
-        forks = [
-            self._weigh(path, ways | theirs[path], is_only_way=True)
-            for path, ways in mine.items()
-            if len(ways) == 1 and theirs.get(path, {}).keys() == {1 - min(ways)}
-        ]
+        forks = []
+        for path, ways in mine.items():
+            others = theirs.get(path)
+            if ways and others and ways.keys() != others.keys():
+                edge = min(ways) if len(ways) == 1 else 1 - min(others)
+                walkers = {edge: ways[edge], 1 - edge: others[1 - edge]}
+                forks.append(self._weigh(path, walkers, len(ways) == len(others)))
         traced = (fork for fork in forks if fork and fork.trail)
         return max(traced, key=lambda fork: (fork.support, len(fork.path)), default=None)
 

@@ -128,7 +128,11 @@ class _Search:
             self._between(behaviours, pair, position, stall)
             for pair in itertools.combinations(segments[:_MOST_BEHAVIOURS], 2)
         )
-        fork = max(filter(None, found), key=lambda fork: fork.support, default=None)
+        fork = max(
+            filter(None, found),
+            key=lambda fork: (fork.deed is not Deed.OTHER_CALL, fork.support),
+            default=None,
+        )
         if fork is None:
             return None
         innocent = next(each for each in segments if fork.other.rank in behaviours[each])

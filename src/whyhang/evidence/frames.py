@@ -10,7 +10,7 @@ _INSTALLED = re.compile(r".*/(?:(?:site|dist)-packages|lib/python\d[\d.]*t?)/")
 # For py-spy, which cuts a path down to its package, and for frameworks that are checked out.
 _LIBRARY = re.compile(
     r"(?:^|/)((?:torch|torchmetrics|lightning|pytorch_lightning|lightning_fabric|accelerate"
-    r"|transformers|deepspeed|multiprocess|ray|tqdm|wandb|whyhang/sync)/.*)"
+    r"|transformers|deepspeed|datasets(?=/(?:arrow_|utils/py_|builder|load|iterable_))|multiprocess|ray|tqdm|wandb|whyhang/sync)/.*)"
 )
 _SHARES_A_NAME = frozenset("code dataset main model parser profile test trace".split())
 

@@ -46,7 +46,7 @@ def find(job: Case) -> Finding | None:
             f"work{describe.while_others_wait(job, stalled)}"
         ),
         fix=(
-            "a kernel before this line does not return: suspect custom operators first. Run with "
+            "an earlier kernel does not return: suspect custom operators first. Run with "
             "CUDA_LAUNCH_BLOCKING=1, so that the job stops at the line that launched it, and "
             "look for Xid errors in `dmesg`"
         ),

@@ -11,8 +11,8 @@ from whyhang.model.snapshot import Witness
 
 KIND = Kind.INCONCLUSIVE
 _RUN_AGAIN = "put `whyhang run --` before the job's command, which names the line next time"
-_BY_COUNTERS = "by its own record, it never issued that call, and has none unfinished"
-_BY_SILENCE = "nearly all ranks reported an unfinished call, and it reported nothing"
+_BY_COUNTERS = "their own records show that call as never issued, and no other as unfinished"
+_BY_SILENCE = "nearly all ranks reported an unfinished call, so silence is a sign"
 _COLLECT = {
     Witness.PROBE: "run the job again with `whyhang run --keep`, and take each rank's stack with "
     "`py-spy dump --native --pid PID`",

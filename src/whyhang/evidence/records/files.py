@@ -27,6 +27,7 @@ _HEAD = 4096
 _DUMP_KEYS = re.compile(
     rb'\s*\{\s*"(entries|version|pg_config|pg_status|\w+_version|nccl_comm_state)"'
 )
+_PICKLES = [pickle.PROTO + bytes([protocol]) for protocol in range(2, 6)]
 _NEVER_EVIDENCE = (".py", ".pyc", ".ipynb", ".ring", ".notes", ".md", ".html")
 
 
@@ -66,7 +67,7 @@ class Opened:
     @property
     def is_dump(self) -> bool:
         text = self.head[:200].decode(json.detect_encoding(self.head), "ignore").encode()
-        return self.head[:1] == pickle.PROTO or bool(_DUMP_KEYS.match(text))
+        return self.head[:2] in _PICKLES or bool(_DUMP_KEYS.match(text))
 
     def whole(self) -> bytes:
         pieces, size = [], 0

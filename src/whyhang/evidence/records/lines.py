@@ -21,7 +21,7 @@ _LABEL = (
 )
 _NOISE = (
     r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) |\d\d:\d\d:\d\d[.,]\d+ | {0,3}\| \S{20,35} \| |> "
-    r"|\[\d+\] (?=\[)|\S{1,80} \[std(?:err|out)\] |\S{1,40}/\d+ (?=\[)"
+    r"|\[\d+\] (?=\[)|\S{1,80} \[std(?:err|out)\] |\S{1,40}/\d+ (?=\[[a-z])"
     r"|\[[^\]]{1,40}\] \S{1,60} (?=\[rank=)"
 )
 _PREFIX = re.compile(f"{_LABEL}|{_NOISE}")
@@ -30,6 +30,7 @@ _BEGINS = re.compile(
     r"\[[EWIF][\d ]|\s{2}|#\d+ |Traceback|Thread \d|Process \d|frame #|[EWI]\d{4} |\w+Error\b|$"
 )
 _BEGINS_SURELY = re.compile(r"\[[EWIF][\d ]|\s{2}\S*\s*\S.{8}|#\d+ \S+ from|Traceback|Thread \d|$")
+_ENDS_SURELY = re.compile(r"\.py:\d+\)(\x1b\[0?m)?$")
 _WIDTHS = range(30, 400)
 
 
@@ -38,6 +39,7 @@ class Line(NamedTuple):
     stream: str  # tells apart the processes whose lines are mixed
     rank: int | None  # as torch or a launcher of ranks labels it
     local_rank: int | None
+    own_prefix: int = 0  # the length of the label that torch itself has written
 
 
 def worth_reading(blocks: Iterable[str]) -> Iterator[str]:
@@ -70,16 +72,17 @@ def begins_a_record(text: str) -> bool:
 
 def _labelled(text: str) -> Line:
     labels: dict[str, str] = {}
-    at = 0
+    at = own = 0
     while prefix := _PREFIX.match(text, at):
         at = prefix.end()
         if prefix.lastgroup:
             labels[prefix.lastgroup] = prefix[prefix.lastgroup][:9]
+            own = len(prefix[0]) if prefix[0].endswith("]:") and prefix["rank"] else own
     if not labels:
         return Line(text[at:], "", None, None)
     rank, local = labels.get("rank", labels.get("mpi")), labels.get("local")
     stream = " ".join(f"{name}={value}" for name, value in labels.items() if name != "rank")
-    return Line(text[at:], stream, int(rank) if rank else None, int(local) if local else None)
+    return Line(text[at:], stream, int(rank) if rank else None, int(local) if local else None, own)
 
 
 def _unglued(line: Line) -> list[Line]:
@@ -94,21 +97,24 @@ def _unglued(line: Line) -> list[Line]:
 
 
 def _unwrapped(lines: list[Line]) -> list[Line]:
-    width = max((len(line.text) for line in lines), default=0)
+    width = max((len(line.text) + line.own_prefix for line in lines), default=0)
     if width not in _WIDTHS:
         return lines
     whole: list[Line] = []
     open_at: dict[str, tuple[int, int]] = {}  # by stream: the line, and the spaces that it lost
     for line in lines:
         at, spaces = open_at.pop(line.stream, (-1, 0))
-        is_new = (
-            line.rank is not None or _BEGINS_SURELY.match(line.text) or _PREFIX.match(line.text)
-        )
-        if at < 0 or is_new:
+        if at < 0 or _is_new(line):
             at = len(whole)
             whole.append(line)
         else:
             whole[at] = whole[at]._replace(text=whole[at].text + " " * spaces + line.text)
-        if len(line.text) >= width - 1:
-            open_at[line.stream] = at, width - len(line.text)
+        spaces = width - len(line.text) - line.own_prefix
+        if spaces <= 1 and not _ENDS_SURELY.search(line.text):
+            open_at[line.stream] = at, spaces
     return whole
+
+
+def _is_new(line: Line) -> bool:
+    text = _COLOUR.sub("", line.text)
+    return bool(line.own_prefix or _BEGINS_SURELY.match(text) or _PREFIX.match(text))

@@ -123,7 +123,7 @@ class PySpy:
         labels = [dump.rank for dump in ranks.values() if dump.rank is not None]
         if len(set(labels)) < len(ranks):
             said.numbers_are_guessed = True
-            labels = list(range(len(labels)))
+            labels = list(range(len(ranks)))
             ranks = dict(sorted(ranks.items(), key=lambda item: item[1].pid))
         for rank, dump in zip(labels, ranks.values(), strict=True):
             testimony = said.of(rank)

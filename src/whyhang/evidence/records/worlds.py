@@ -110,15 +110,18 @@ def _usual_calls(
     named = [made for made in every if made.op != calls.UNKNOWN]
     forms = collections.Counter((lanes.of(m), m.number, m.op, m.elements) for m in named)
 
-    def weight(made: Recorded) -> tuple[bool, int]:
-        return made.elements is not None, forms[lanes.of(made), made.number, made.op, made.elements]
+    def weight(made: Recorded) -> tuple[bool, bool, int]:
+        count = forms[lanes.of(made), made.number, made.op, made.elements]
+        return made.elements is not None, bool(made.dtype), count
 
     return {(lanes.of(made), made.number): made for made in sorted(named, key=weight)}
 
 
 def _completed(made: Recorded, usual: Recorded | None) -> Recorded:
-    if usual is None or made.op not in (calls.UNKNOWN, usual.op) or made.elements is not None:
+    if usual is None or made.op not in (calls.UNKNOWN, usual.op):
         return made
+    if made.elements is not None:
+        return made if made.dtype else dataclasses.replace(made, dtype=usual.dtype)
     return dataclasses.replace(
         made, op=usual.op, spelled=usual.spelled, elements=usual.elements, dtype=usual.dtype
     )
@@ -135,7 +138,7 @@ def _event(made: Recorded, lanes: Lanes) -> Event:
         (made.number or 1) - 1,
         made.op,
         elements,
-        made.dtype or ("elements" if made.elements is not None else ""),
+        made.dtype or ("" if made.elements is None else "element" + "s" * (elements != 1)),
         size=0 if may_differ else elements,
         peer=made.peer,
         label=label if lanes.are_numbered else "",

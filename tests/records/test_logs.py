@@ -1,0 +1,155 @@
+"""What logs tell, however they were saved."""
+
+import gzip
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.records.support import explained, root_cause, signalled, timeout, traceback, verdict
+
+C10D = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
+IN_BARRIER = ("/job/train.py", 9, "main"), (C10D, 4000, "barrier")
+CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.1]:999"
+IB = (
+    "n1:5:9 [0] net_ib.cc:1 NCCL WARN NET/IB : Got completion from peer 10.0.0.9<77> with error "
+    "12\n"
+)
+SIZE = "n1:5:9 [0] NCCL INFO comm 0x1 rank 0 nranks {} cudaDev 0 - Init COMPLETE\n".format
+
+
+def each(ranks, write=timeout, **fields):
+    return "".join(write(rank, **fields) for rank in ranks)
+
+
+def stack_of_call(rank, line):
+    return (
+        f"[rank{rank}]:[E412 09:30:00.5 ProcessGroupNCCL.cpp:733] Stack trace of the failed "
+        f"collective: \n#0 all_reduce from {C10D}:3068\n#1 fit from /job/train.py:{line}\n\n"
+    )
+
+
+def py_spy(rank, *frames):
+    head = f"== rank {rank}\nProcess {900 - rank}: python train.py\n\n"
+    return head + 'Thread 7 (idle): "MainThread"\n' + "".join(f"    {each}\n" for each in frames)
+
+
+BACKWARD = "_engine_run_backward (torch/autograd/graph.py:825)", "main (train.py:30)"
+LOGS = {
+    "one silent rank": ("rank-missing", [2], each([0, 1, 3])),
+    "the highest is silent": ("rank-missing", [3], SIZE(4) + each([0, 1, 2])),
+    "one node's half": ("inconclusive", [], each(range(8, 16))),
+    "a rank that is a call behind": ("rank-missing", [1], each([0, 2]) + signalled(1, 39, 39)),
+    "all agree": ("network", [], SIZE(3) + each(range(3))),
+    "all agree, of a world of unknown size": ("inconclusive", [], each(range(3))),
+    "nothing ever completed": ("transport", [], SIZE(2) + each(range(2), number=1)),
+    "another size": ("collective-mismatch", [1], each([0, 2]) + timeout(1, sizes=(9, 9))),
+    "all-to-alls may differ": ("inconclusive", [], "".join(
+        timeout(rank, op="ALLTOALL_BASE", sizes=(rank + 1, 5)) for rank in range(3))),
+    "a GPU that is left behind": ("device-stall", [2], each([0, 1, 3]) + timeout(2, number=39)),
+    "through a subgroup": ("rank-missing", [7], SIZE(8) + each(range(4)) + "".join(
+        timeout(rank, 900, group=5, place=rank - 4) + signalled(rank, 39, 39)
+        for rank in (4, 5, 6))),
+    "an exception": ("rank-died", [1], traceback(1, "KeyError: 'x'", ("/job/data.py", 3, "load"))
+                     + each([0, 2]) + root_cause(0, -6)),
+    "a kill, on gloo": ("rank-died", [1], traceback(0, CLOSED, *IN_BARRIER) + root_cause(1, -9)),
+    "a gloo timeout": ("rank-missing", [0], traceback(
+        1, (
+            "RuntimeError: Timed out waiting 1800000ms for recv operation to complete"
+        ), *IN_BARRIER)),
+    "the fabric": ("network", [], IB + each([0, 1, 3])),
+    "the fabric, after the fact": ("rank-missing", [2], each([0, 1, 3]) + IB),
+    "no rendezvous": ("rendezvous", [], "torch.distributed.DistStoreError: Timed out after 601 "
+                      "seconds waiting for clients. 2/4 clients joined.\n"),
+    "a monitored barrier": ("rank-missing", [4, 5], "RuntimeError: [Rank 0]: Ranks 4, 5 failed to "
+                            "pass monitoredBarrier in 2000 ms (gloo)\n"),
+    "stacks that split": ("divergent-branch", [2], each(range(3)) + "".join(
+        stack_of_call(rank, 50 + 9 * (rank == 2)) for rank in range(3))),
+    "py-spy": ("stuck-in-code", [1], py_spy(0, *BACKWARD) + py_spy(2, *BACKWARD)
+               + py_spy(1, *BACKWARD) + "Thread 8 (idle)\n    log_gradient (tracking.py:8)\n"),
+}  # fmt: skip
+
+
+def by_line(change):
+    return lambda text: "".join(f"{change(line)}\n" for line in text.splitlines())
+
+
+def wrapped(width):
+    return by_line(lambda line: "\n".join(re.findall(f".{{1,{width}}}", line)))
+
+
+VARIANTS = {
+    "clean": lambda text: text,
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "a BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "colours": by_line(lambda line: f"\x1b[31m{line}\x1b[0m"),
+    "srun": by_line(lambda line: f" 3: {line}"),
+    "Ray": by_line(lambda line: f"\x1b[36m(Worker pid=51, ip=10.0.0.2)\x1b[0m {line}"),
+    "a container": by_line(lambda line: f"2026-03-01T10:00:00.123456789Z {line}"),
+    "CloudWatch": by_line(lambda line: f"  | 2026-08-23T22:22:51.874Z | {line}"),
+    "quoted": by_line(lambda line: f"> {line}"),
+    "a progress bar": lambda text: (
+        " 10%|#  | 1/9 [00:01<00:08]\r 20%|## | 2/9 [00:02<00:07]" + text
+    ),
+    "wrapped at 60": wrapped(60),
+    "wrapped at 80": wrapped(80),
+    "wrapped at 133": wrapped(133),
+    "wrapped, then labelled": lambda text: by_line(lambda line: f"0: {line}")(wrapped(100)(text)),
+    "cut off": lambda text: text + "[rank0]:[E412 09:31:00.5 ProcessGroupNCCL.cpp:68",
+    "deep in a long log": lambda text: (noise := "step 1 loss 0.5\n" * 80_000) + text + noise,
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_log_gets_its_verdict_however_it_was_saved(tmp_path, variant):
+    names = list(LOGS)[:: 9 if "long" in variant else 1]
+    got = {}
+    for name in names:
+        content = VARIANTS[variant](LOGS[name][2])
+        (tmp_path / "log").write_bytes(content.encode() if isinstance(content, str) else content)
+        got[name] = verdict(tmp_path / "log")
+    assert got == {name: LOGS[name][:2] for name in names}
+
+
+def test_a_line_that_srun_split_among_others_is_put_together(tmp_path):
+    odd = timeout(1, sizes=(9, 9)).splitlines()[0]
+    text = (
+        f"1: {odd[:130]}\n" + by_line(lambda line: f"0: {line}")(each([0, 2])) + f"1: {odd[130:]}\n"
+    )
+    (tmp_path / "log").write_text(text)
+    assert verdict(tmp_path / "log") == ("collective-mismatch", [1])
+
+
+def test_the_launchers_root_cause_is_called_a_victim_and_a_moving_bar_is_noted(tmp_path):
+    bars = "".join(f"\r{step}/9 [00:0{step}<00:08]" for step in range(4))
+    (tmp_path / "log").write_text(each([1, 2]) + bars + "\n" + root_cause(2, -6))
+    notes = " ".join(explained(tmp_path).report.findings[0].evidence.notes)
+    assert "rank 2, is a victim" in notes
+    assert "progress bar kept moving" in notes
+
+
+def test_in_an_old_log_one_number_may_be_several_processes(tmp_path):
+    old = re.sub(r"\[rank\d+\]:|.*PG status.*\n", "", each([0, 1]) + each([0, 1], sizes=(9, 9)))
+    (tmp_path / "log").write_text(old)
+    assert verdict(tmp_path) == ("inconclusive", [])
+
+
+def test_a_log_that_just_stops_is_not_called_healthy(tmp_path):
+    (tmp_path / "log").write_text(SIZE(2))
+    (finding,) = explained(tmp_path).report.findings
+    assert (finding.kind, finding.severity) == ("inconclusive", "warning")
+
+
+@given(st.sampled_from(list(LOGS)), st.data())
+def test_no_damage_to_a_log_raises(tmp_path_factory, name, data):
+    content = bytearray(LOGS[name][2].encode())
+    for _ in range(data.draw(st.integers(1, 8))):
+        at = data.draw(st.integers(0, len(content)))
+        piece = st.sampled_from([b"9" * 30, b"\n", b"-1", b"", b"0"]) | st.binary(max_size=4)
+        content[at : at + data.draw(st.integers(0, 40))] = data.draw(piece)
+    (path := tmp_path_factory.getbasetemp() / "damaged").write_bytes(content)
+    result = explained(path)
+    assert (result.report is None) == bool(result.skipped)
