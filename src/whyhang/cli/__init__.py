@@ -6,6 +6,7 @@ from typing import NoReturn
 import click
 
 from whyhang.cli.attach import attach
+from whyhang.cli.check import check
 from whyhang.cli.demo import demo
 from whyhang.cli.explain import explain
 from whyhang.cli.output import warn
@@ -28,6 +29,7 @@ def whyhang() -> None:
 whyhang.add_command(run)
 whyhang.add_command(attach)
 whyhang.add_command(explain)
+whyhang.add_command(check)
 whyhang.add_command(demo)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("pid", type=click.IntRange(1, 2**22), required=False)
-@output.format_option
+@output.format_option()
 def attach(pid: int | None, form: str) -> int:
     """Explain a job that hangs now, and was started without whyhang.
 

@@ -14,7 +14,7 @@ _WHAT_IT_READS = "give it a job's stderr, Flight Recorder dumps, py-spy's output
 
 @click.command()
 @click.argument("paths", nargs=-1, metavar="PATH...")
-@output.format_option
+@output.format_option()
 def explain(paths: tuple[str, ...], form: str) -> int:
     """Explain a job that is gone, from what it left behind.
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 if TYPE_CHECKING:
     from whyhang.model.finding import Report
 
-format_option = click.option(
-    "--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True
-)
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+
+def format_option(*others: str) -> Callable[[_Command], _Command]:
+    choice = click.Choice(["text", "json", *others])
+    return click.option("--format", "form", type=choice, default="text", show_default=True)
 
 
 def show(report: Report, form: str, if_nothing: str) -> int:
@@ -23,6 +27,10 @@ def show(report: Report, form: str, if_nothing: str) -> int:
         from whyhang.report import json
 
         sys.stdout.buffer.write(json.render(report))
+    elif form == "github":
+        from whyhang.report import github
+
+        click.echo(github.render(report), nl=False)
     else:
         from whyhang.report.terminal import Terminal
 

@@ -23,11 +23,10 @@ from whyhang.model.code import (
 )
 from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Excerpt, Row, Table
+from whyhang.source import showing
 from whyhang.source.flow import Role
 from whyhang.source.origins import Trail
 
-_LONGEST_QUOTE = 48
-_LONGEST_LINE = 240
 _MOST_COLUMNS = 4
 _NOWHERE = "an unknown line"
 _DDP = "torch/nn/parallel/distributed.py"
@@ -77,27 +76,11 @@ def span_of(job: Job, stack: Stack, inside: str = "") -> Span | None:
 
 
 def excerpt(job: Job, span: Span | None, label: str, *, below: int = 0) -> tuple[Excerpt, ...]:
-    """The line with the one above it, and `below` more; nothing if there is no source for it."""
-    text = job.snapshot.sources.get(span.file, "") if span else ""
-    lines = text.split("\n")
-    if span is None or not text or not 0 < span.line <= len(lines):
+    if span is None:
         return ()
-    line = lines[span.line - 1]
-    start, end = len(line) - len(line.lstrip()), len(line.rstrip())
-    if span.column is not None:
-        start = len(line.encode()[: span.column].decode(errors="ignore"))
-    if span.end_column is not None and span.end_line == span.line:
-        end = len(line.encode()[: span.end_column].decode(errors="ignore"))
-    first = span.line - (span.line > 1 and bool(lines[span.line - 2].strip()))
-    module = job.project.modules.get(span.file)
+    text, module = job.snapshot.sources.get(span.file, ""), job.project.modules.get(span.file)
     function = module.function_at(span.line).name if module else ""
-    shown = tuple(each[:_LONGEST_LINE] for each in lines[first - 1 : span.line + below])
-    start, end = min(start, _LONGEST_LINE - 1), min(end, _LONGEST_LINE)
-    return (Excerpt(file(job, span.file), function, first, shown, span.line, start, end, label),)
-
-
-def shorten(code: str) -> str:
-    return code if len(code) <= _LONGEST_QUOTE else code[: _LONGEST_QUOTE - 3] + "..."
+    return showing.excerpt(text, span, file(job, span.file), function, label, below)
 
 
 def code(job: Job, stack: Stack) -> str:
@@ -107,9 +90,11 @@ def code(job: Job, stack: Stack) -> str:
     if not isinstance(call, ast.Call):
         return ""
     called = path[-1].function.module.quote(call.func)
-    if isinstance(call.func, ast.Attribute) and ("(" in called or len(called) > _LONGEST_QUOTE):
+    if isinstance(call.func, ast.Attribute) and (
+        "(" in called or len(called) > showing.LONGEST_QUOTE
+    ):
         called = call.func.attr
-    return f"{shorten(called)}({'...' if call.args or call.keywords else ''})"
+    return f"{showing.shorten(called)}({'...' if call.args or call.keywords else ''})"
 
 
 def site(job: Job, stack: Stack) -> str:
@@ -257,31 +242,7 @@ def while_others_wait(job: Job, culprits: Iterable[int]) -> str:
 
 
 def why(job: Job, subject: str, trail: Trail | None) -> str:
-    """`bad_epochs depends on val_loss (train.py:37), and that on DataLoader(...), which ...`."""
-    if trail is None:
-        return ""
-    named: dict[str, str] = {}
-    for hop in trail.hops:
-        if hop.definition is not None:
-            module = hop.function.module
-            named.setdefault(module.quote(hop.syntax), place(job, module.span(hop.syntax)))
-    module, source = trail.source.function.module, trail.source.syntax
-    origin = (
-        f"{module.quote(source.func)}(...)"
-        if isinstance(source, ast.Call) and source.args
-        else module.quote(source)
-    )
-    named.pop(origin, None)
-    steps = [f"`{name}` ({at})" for name, at in named.items()]
-    steps = [*steps[:3], f"`{shorten(origin)}` ({place(job, module.span(source))})"]
-    chain = f"{subject} depends on {steps[0]}"
-    if len(steps) > 1:
-        chain += (
-            f", and through {words.listed(steps[1:-1])} on {steps[-1]}"
-            if steps[2:]
-            else f", and that on {steps[1]}"
-        )
-    return f"{chain}, which {trail.origin.value}"
+    return showing.why(subject, trail, lambda span: place(job, span))
 
 
 def relative(job: Job, span: Span | None) -> Span | None:

@@ -9,7 +9,7 @@ from whyhang.diagnose.job import Job
 from whyhang.model.code import below_user, passes_through, user_frame
 from whyhang.model.finding import Edit, Excerpt
 from whyhang.model.process import Activity, Process, Raised, Thread
-from whyhang.source import edits, locks
+from whyhang.source import edits, locks, showing
 
 _DOING = {
     Activity.RUNNING: "is computing or spinning",
@@ -90,7 +90,7 @@ def _kept_lock(job: Job, thread: Thread) -> Lead | None:
         fix="release the lock on that way out too, or in a `finally`",
         why=f"an earlier call can have left at line {leak.exit.lineno} with the lock still held",
         excerpts=describe.excerpt(
-            job, module.span(leak.exit), f"leaves without `{describe.shorten(release)}`"
+            job, module.span(leak.exit), f"leaves without `{showing.shorten(release)}`"
         ),
         edits=changes,
     )

@@ -13,6 +13,7 @@ class Span(Struct, frozen=True, omit_defaults=True):
     end_line: int | None = None
     column: int | None = None
     end_column: int | None = None
+    cell: int | None = None  # in a notebook's file, from 1; lines then count within it
 
 
 class Frame(Struct, frozen=True, array_like=True, cache_hash=True):

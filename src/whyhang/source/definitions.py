@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from whyhang.source import knowledge
 from whyhang.source.flow import Node, Role, spelling, within
-from whyhang.source.module import Function
-from whyhang.source.project import MUTATORS
+from whyhang.source.module import MUTATORS, Function
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,13 @@ KEEP_SIZE = frozenset(
 )
 
 
+# Calls that turn a number or a flag into another, and keywords that only say where a tensor lives.
+KEEP_VALUE = frozenset(
+    "int float bool str abs min max list tuple enumerate tensor item full as_tensor".split()
+)
+PLACEMENTS = frozenset("device device_id device_ids output_device map_location".split())
+
+
 def origin_of_call(name: str) -> Origin | None:
     if _matches(name, _NOT_RANDOM):
         return None

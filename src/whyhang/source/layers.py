@@ -4,10 +4,11 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from whyhang.source import definitions
 from whyhang.source.flow import Node, Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Trail, trace_branch
+from whyhang.source.origins import Tracer, Trail
 from whyhang.source.project import Project
 
 # Layers without parameters, which DDP does not wait for.
@@ -32,7 +33,7 @@ class Skip(NamedTuple):
     trail: Trail
 
 
-def skipped_layers(project: Project, forward: Function) -> Iterator[Skip]:
+def skipped_layers(project: Project, forward: Function, tracer: Tracer) -> Iterator[Skip]:
     uses: dict[str, list[Node]] = {}
     for node in forward.flow.nodes:
         name = spelling(node.syntax.func) if isinstance(node.syntax, ast.Call) else ""
@@ -44,7 +45,7 @@ def skipped_layers(project: Project, forward: Function) -> Iterator[Skip]:
         common = set.intersection(*(set(forward.flow.guards(node)) for node in nodes))
         for branch, edge in forward.flow.guards(nodes[0]):
             is_test = (branch, edge) in common and branch.role is Role.TEST
-            trail = trace_branch(project, branch, forward) if is_test else None
+            trail = tracer.trace_branch(branch, forward) if is_test else None
             if trail and trail.origin in (Origin.DATA, Origin.RANDOM, Origin.RANK):
                 yield Skip(forward, branch, name, trail)
                 break
@@ -65,12 +66,14 @@ def looks_for_unused(project: Project) -> bool:
 
 
 def _has_parameters(project: Project, forward: Function, name: str) -> bool:
-    stores = (store for function, store in project.stores(name) if function.owner is forward.owner)
-    made = (forward.module.parent(store) for store in stores)
-    calls = [
-        each.value
-        for each in made
-        if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call)
-    ]
+    stores = [(f, store) for f, store in project.stores(name) if f.owner is forward.owner]
+    made = (d for f, store in stores for d in definitions.anywhere(spelling(store), f))
+    values = (_picked(value, each.pick) for each in made for value in each.values)
+    calls = [value for value in values if isinstance(value, ast.Call)]
     classes = (spelling(call.func).rpartition(".")[2] for call in calls)
     return any(each[:1].isupper() and not any(part in each for part in _BARE) for each in classes)
+
+
+def _picked(value: ast.expr, pick: tuple[int, ...]) -> ast.expr:
+    is_unpacked = isinstance(value, ast.Tuple) and len(pick) == 1 and pick[0] < len(value.elts)
+    return value.elts[pick[0]] if is_unpacked and isinstance(value, ast.Tuple) else value

@@ -12,6 +12,11 @@ from whyhang.model.code import Span
 from whyhang.source.flow import Flow, Node, Role, spelling, within
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+MUTATORS = frozenset(
+    (
+        "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update"
+    ).split()
+)
 
 
 @dataclass(eq=False)
@@ -34,6 +39,18 @@ class Function:
     @cached_property
     def parts(self) -> list[ast.AST]:
         return list(within(self.syntax))
+
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        return [part for part in self.parts if isinstance(part, ast.Call)]
+
+    @cached_property
+    def assigned(self) -> dict[str, list[ast.Name]]:
+        found: dict[str, list[ast.Name]] = {}
+        for part in self.parts:
+            if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
+                found.setdefault(part.id, []).append(part)
+        return found
 
     @cached_property
     def parameters(self) -> list[str]:
@@ -104,6 +121,42 @@ class Module:
                 yield alias.asname, alias.name
             else:
                 yield (root := alias.name.partition(".")[0]), root
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Function]]:
+        found: dict[str, list[Function]] = {}
+        for function in self.functions:
+            found.setdefault(function.name, []).append(function)
+        return found
+
+    @cached_property
+    def calls(self) -> dict[str, list[tuple[Function, ast.Call]]]:
+        """By the last name of what is called, as it was named before any `import as`."""
+        found: dict[str, list[tuple[Function, ast.Call]]] = {}
+        for function in self.functions:
+            for call in function.calls:
+                name = (
+                    getattr(call.func, "attr", None) or self.resolve(call.func).rpartition(".")[2]
+                )
+                found.setdefault(name, []).append((function, call))
+        return found
+
+    @cached_property
+    def stores(self) -> dict[str, list[tuple[Function, ast.Attribute]]]:
+        """Each place that assigns to an attribute of this name, or changes what it holds."""
+        found: dict[str, list[tuple[Function, ast.Attribute]]] = {}
+        for function in self.functions:
+            for part in function.parts:
+                if isinstance(part, ast.Attribute) and self._is_changed(part):
+                    found.setdefault(part.attr, []).append((function, part))
+        return found
+
+    def _is_changed(self, attribute: ast.Attribute) -> bool:
+        parent = self.parent(attribute)
+        if isinstance(parent, ast.Subscript) and parent.value is attribute:
+            return isinstance(parent.ctx, ast.Store)
+        mutated = isinstance(parent, ast.Attribute) and parent.attr in MUTATORS
+        return mutated or isinstance(attribute.ctx, ast.Store)
 
     def resolve(self, expression: ast.AST) -> str:
         """The full name behind a chain of names: `dist.barrier` is `torch.distributed.barrier`."""

@@ -16,7 +16,6 @@ from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
 from whyhang.source.project import Project, Site, argument_for
 
-_MOST_QUESTIONS = 4000
 # Equal seeds make most random draws equal, so any other origin is the likelier one.
 _COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3}
 
@@ -24,6 +23,7 @@ _COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3}
 class Aspect(Enum):
     VALUE = auto()
     SIZE = auto()  # how many items it has
+    PRESENCE = auto()  # whether it is None, or of which type
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Trail:
 
 
 @dataclass(frozen=True)
-class _Question:
+class Question:
     syntax: ast.AST
     function: Function
     aspect: Aspect
@@ -55,11 +55,13 @@ class _Question:
     pick: tuple[int, ...] = ()
     hops: tuple[Hop, ...] = field(default=(), compare=False)
     share: Hop | None = field(default=None, compare=False)  # the subscript that this is an index of
+    is_loose: bool = False  # it only goes into something unknown, which need not pass it on
+    is_sharded: bool = False  # a framework gives each rank its own part of this
 
-    def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> _Question:
+    def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> Question:
         return replace(self, syntax=syntax, aspect=aspect or self.aspect, pick=())
 
-    def each(self, parts: Iterable[ast.AST], aspect: Aspect | None = None) -> list[_Question]:
+    def each(self, parts: Iterable[ast.AST], aspect: Aspect | None = None) -> list[Question]:
         return [self.about(part, aspect) for part in parts]
 
     def answer(self, origin: Origin) -> Trail:
@@ -70,7 +72,7 @@ class _Question:
         return Trail(origin, self.hops, Hop(self.function, self.syntax))
 
 
-Step = _Question | Trail
+Step = Question | Trail
 
 
 def trace(
@@ -81,33 +83,51 @@ def trace(
     callers: tuple[Site, ...] = (),
 ) -> Trail | None:
     """The shortest trail to an origin. `callers`, if known, are the calls that led here."""
-    tracer, order = _Tracer(project), itertools.count()
-    heap: list[tuple[int, int, Step]] = [(0, 0, _Question(syntax, function, aspect, callers))]
-    asked: set[_Question] = set()
-    while heap and len(asked) < _MOST_QUESTIONS:
-        cost, _, step = heapq.heappop(heap)
-        if isinstance(step, Trail):
-            return step
-        if step not in asked:
-            asked.add(step)
-            for following in tracer.expand(step):
-                extra = _COST_OF.get(following.origin, 0) if isinstance(following, Trail) else 1
-                heapq.heappush(heap, (cost + extra, next(order) + 1, following))
-    return None
+    return Tracer(project).trace(syntax, function, aspect, callers)
 
 
 def trace_branch(
     project: Project, branch: Node, function: Function, callers: tuple[Site, ...] = ()
 ) -> Trail | None:
-    aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
-    return trace(project, branch.test, function, aspect, callers) if branch.test else None
+    return Tracer(project).trace_branch(branch, function, callers)
 
 
-class _Tracer:
+class Tracer:
+    """Follows all that may differ, as suits ranks that are known to have parted."""
+
+    most_questions = 4000
+
     def __init__(self, project: Project) -> None:
         self._project = project
 
-    def expand(self, asked: _Question) -> Iterable[Step]:
+    def trace(
+        self,
+        syntax: ast.expr,
+        function: Function,
+        aspect: Aspect = Aspect.VALUE,
+        callers: tuple[Site, ...] = (),
+    ) -> Trail | None:
+        order = itertools.count(1)
+        heap: list[tuple[int, int, Step]] = [(0, 0, Question(syntax, function, aspect, callers))]
+        asked: set[Question] = set()
+        while heap and len(asked) < self.most_questions:
+            cost, _, step = heapq.heappop(heap)
+            if isinstance(step, Trail):
+                return step
+            if step not in asked:
+                asked.add(step)
+                for following in self.expand(step):
+                    extra = _COST_OF.get(following.origin, 0) if isinstance(following, Trail) else 1
+                    heapq.heappush(heap, (cost + extra, next(order), following))
+        return None
+
+    def trace_branch(
+        self, branch: Node, function: Function, callers: tuple[Site, ...] = ()
+    ) -> Trail | None:
+        aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
+        return self.trace(branch.test, function, aspect, callers) if branch.test else None
+
+    def expand(self, asked: Question) -> Iterable[Step]:
         syntax = asked.syntax
         match syntax:
             case ast.Name():
@@ -135,7 +155,7 @@ class _Tracer:
             return asked.each([syntax.left, syntax.right])
         return asked.each(ast.iter_child_nodes(syntax), Aspect.VALUE)
 
-    def _name(self, asked: _Question, name: str) -> Iterator[Step]:
+    def _name(self, asked: Question, name: str) -> Iterator[Step]:
         function = asked.function
         use = function.node_of(asked.syntax)
         found, from_entry = definitions.reaching(name, use, function)
@@ -146,7 +166,7 @@ class _Tracer:
         elif from_entry and not found:
             yield from self._outer(asked, name)
 
-    def _outer(self, asked: _Question, name: str) -> Iterator[Step]:
+    def _outer(self, asked: Question, name: str) -> Iterator[Step]:
         """A variable of an enclosing function, of the module, or of another module."""
         module, scope = asked.function.module, asked.function.parent
         if imported := self._project.defined(module.imports.get(name, "")):
@@ -167,7 +187,7 @@ class _Tracer:
                 yield from self._parameter(outside, name)
             scope = None if found or name in scope.parameters else scope.parent
 
-    def _definition(self, asked: _Question, made: Definition, use: Node | None) -> Iterator[Step]:
+    def _definition(self, asked: Question, made: Definition, use: Node | None) -> Iterator[Step]:
         function = made.function
         callers = asked.callers if function is asked.function else ()
         hops = (*asked.hops, Hop(function, made.target, made))
@@ -185,7 +205,7 @@ class _Tracer:
         if made.values:
             yield from self._guards(there, made.node, use)
 
-    def _item(self, asked: _Question, iterable: ast.expr, pick: tuple[int, ...]) -> Iterator[Step]:
+    def _item(self, asked: Question, iterable: ast.expr, pick: tuple[int, ...]) -> Iterator[Step]:
         called = spelling(iterable.func) if isinstance(iterable, ast.Call) else ""
         if isinstance(iterable, ast.Call) and pick and iterable.args:
             if called == "enumerate":
@@ -196,7 +216,7 @@ class _Tracer:
                 return
         yield asked.about(iterable, Aspect.VALUE)
 
-    def _guards(self, asked: _Question, node: Node, use: Node | None) -> Iterator[Step]:
+    def _guards(self, asked: Question, node: Node, use: Node | None) -> Iterator[Step]:
         """The branches that decide whether the node runs, but not those over the use too."""
         flow = asked.function.flow
         for branch, edge in flow.guards(node):
@@ -206,7 +226,7 @@ class _Tracer:
                 hops = (*asked.hops, Hop(asked.function, branch.test, branch=branch))
                 yield replace(asked.about(branch.test, aspect), hops=hops)
 
-    def _parameter(self, asked: _Question, name: str) -> Iterator[Step]:
+    def _parameter(self, asked: Question, name: str) -> Iterator[Step]:
         function = asked.function
         sites = asked.callers[-1:] or self._project.callers(function)
         sites = [site for site in sites if function in self._project.callees(site[1], site[0])]
@@ -223,14 +243,12 @@ class _Tracer:
 
     def _is_spawn_index(self, function: Function, name: str) -> bool:
         return function.parameters[0] == name and any(
-            isinstance(part, ast.Call)
-            and caller.module.resolve(part.func) in knowledge.SPAWNERS
-            and any(spelling(given).rpartition(".")[2] == function.name for given in part.args[:1])
-            for caller in self._project.functions
-            for part in caller.parts
+            caller.module.resolve(call.func) in knowledge.SPAWNERS
+            and any(spelling(given).rpartition(".")[2] == function.name for given in call.args[:1])
+            for caller, call in self._project.calls("spawn", "start_processes")
         )
 
-    def _attribute(self, asked: _Question, attribute: ast.Attribute) -> Iterator[Step]:
+    def _attribute(self, asked: Question, attribute: ast.Attribute) -> Iterator[Step]:
         name, function = attribute.attr, asked.function
         if name in knowledge.RANK_NAMES or name in knowledge.FIRST_RANK_FLAGS:
             yield asked.answer(Origin.RANK)
@@ -248,26 +266,24 @@ class _Tracer:
         ]
         for made in dict.fromkeys(near + far):
             yield from self._definition(asked, made, use if made.function is function else None)
-        for getter in self._project.functions:
-            if getter.name == name and "property" in map(
-                spelling, getattr(getter.syntax, "decorator_list", ())
-            ):
+        for getter in self._project.named(name):
+            if "property" in map(spelling, getattr(getter.syntax, "decorator_list", ())):
                 yield from self._results(replace(asked, callers=()), getter)
         if not near and not far:
-            yield asked.about(attribute.value, Aspect.SIZE if name == "shape" else None)
+            whole = asked.about(attribute.value, Aspect.SIZE if name == "shape" else None)
+            yield replace(whole, is_loose=True)
 
-    def _subscript(self, asked: _Question, subscript: ast.Subscript) -> Iterator[Step]:
+    def _subscript(self, asked: Question, subscript: ast.Subscript) -> Iterator[Step]:
         index = subscript.slice
         if isinstance(index, ast.Constant) and index.value in knowledge.RANK_VARIABLES:
             yield asked.answer(Origin.RANK)
             return
         yield asked.about(subscript.value)
-        yield replace(
-            asked.about(index, Aspect.VALUE), share=asked.share or Hop(asked.function, subscript)
-        )
+        share = asked.share or Hop(asked.function, subscript)
+        yield replace(asked.about(index, Aspect.VALUE), share=share, is_loose=False)
 
     def _comprehension(
-        self, asked: _Question, syntax: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+        self, asked: Question, syntax: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
     ) -> Iterator[Step]:
         for loop in syntax.generators:
             yield asked.about(loop.iter, Aspect.SIZE)
@@ -280,13 +296,18 @@ class _Tracer:
         if isinstance(syntax, ast.SetComp) and asked.aspect is Aspect.VALUE:
             yield asked.answer(Origin.SET_ORDER)
 
-    def _call(self, asked: _Question, call: ast.Call) -> Iterator[Step]:
+    def _call(self, asked: Question, call: ast.Call) -> Iterator[Step]:
         function = asked.function
         method = call.func.attr if isinstance(call.func, ast.Attribute) else ""
         name = function.module.resolve(call.func) or f"?.{method}"
-        given = [*call.args, *(keyword.value for keyword in call.keywords)]
+        named = (k.value for k in call.keywords if k.arg not in knowledge.PLACEMENTS)
+        given = [] if method in ("to", "cuda") else [*call.args, *named]
         receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
         callees = [f for f in self._project.callees(call, function) if f.name != "__init__"]
+        if asked.aspect is Aspect.SIZE and not callees:
+            sized = self._project.methods_of(call, function, "__len__")
+            asked = replace(asked, aspect=Aspect.VALUE) if sized else asked
+            callees = sized or self._project.methods_of(call, function, "__iter__")
         if callees and len(asked.callers) < 12:
             inside = replace(asked, callers=(*asked.callers, (function, call)))
             for callee in callees:
@@ -306,10 +327,13 @@ class _Tracer:
             yield asked.answer(origin)
         else:
             yield from [asked.answer(Origin.SET_ORDER)] if name in ("set", "frozenset") else ()
-            yield from asked.each(given + receiver)
+            is_loose = (
+                asked.is_loose or (method or name).rpartition(".")[2] not in knowledge.KEEP_VALUE
+            )
+            yield from replace(asked, is_loose=is_loose).each(given + receiver)
 
     def _size_of_call(
-        self, asked: _Question, name: str, given: list[ast.expr], receiver: list[ast.expr]
+        self, asked: Question, name: str, given: list[ast.expr], receiver: list[ast.expr]
     ) -> Iterator[Step]:
         origin = knowledge.origin_of_call(name)
         if name.rpartition(".")[2] in knowledge.KEEP_SIZE:
@@ -317,9 +341,10 @@ class _Tracer:
         elif origin in (Origin.FILES, Origin.MACHINE):
             yield asked.answer(origin)
         else:
-            yield from asked.each(given + receiver, Aspect.VALUE)
+            is_loose = asked.is_loose or name != "range"
+            yield from replace(asked, is_loose=is_loose).each(given + receiver, Aspect.VALUE)
 
-    def _results(self, asked: _Question, callee: Function) -> Iterator[Step]:
+    def _results(self, asked: Question, callee: Function) -> Iterator[Step]:
         inside = replace(asked, function=callee)
         results = [
             part

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePath
 
@@ -38,6 +38,7 @@ class Project:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 self.modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
         self._by_name = {module.name: module for module in self.modules.values()}
+        self._callers: dict[Function, list[Site]] = {}
         self._share_globals([self.modules[cell] for cell in cells if cell in self.modules])
 
     def _share_globals(self, cells: list[Module]) -> None:
@@ -46,7 +47,7 @@ class Project:
         """
         own = {
             cell: {
-                *self._names_stored(cell.top),
+                *cell.top.assigned,
                 *cell.classes,
                 *(f.name for f in cell.functions if f.parent is cell.top and f.owner is None),
             }
@@ -59,6 +60,13 @@ class Project:
             cell.imports = {
                 n: full for n, full in shared.items() if n not in own[cell]
             } | cell.imports
+
+    @staticmethod
+    def of(modules: Iterable[Module]) -> Project:
+        project = Project({})
+        project.modules = {module.file: module for module in modules}
+        project._by_name = {module.name: module for module in project.modules.values()}
+        return project
 
     def with_text(self, file: str, text: str) -> Project:
         return Project({**self._sources, file: text}, self._files, self._cells)
@@ -93,17 +101,45 @@ class Project:
             or method in _COMMON_METHODS
         ):
             return []
-        namesakes = [
-            f for f in self.functions if f.owner and f.name == method and method[:2] != "__"
-        ]
+        namesakes = [f for f in self.named(method) if f.owner and method[:2] != "__"]
         return namesakes if len(namesakes) <= _MOST_NAMESAKES else []
 
     def callers(self, function: Function) -> list[Site]:
-        return self._callers.get(function, [])
+        if function not in self._callers:
+            name = (
+                function.owner.name
+                if function.owner and function.name == "__init__"
+                else function.name
+            )
+            sites = self.calls(name)
+            if name in ("__call__", "forward"):  # called through an instance, by any name
+                users = (
+                    f
+                    for f in self.functions
+                    if function.owner and function.owner.name in f.module.text
+                )
+                sites = [(each, call) for each in users for call in each.calls]
+            self._callers[function] = [s for s in sites if function in self.callees(s[1], s[0])]
+        return self._callers[function]
+
+    def calls(self, *names: str) -> list[Site]:
+        """Each call of something that has one of these last names."""
+        modules = self.modules.values()
+        return [site for module in modules for name in names for site in module.calls.get(name, ())]
 
     def stores(self, attribute: str) -> list[tuple[Function, ast.Attribute]]:
         """Each place that assigns to an attribute of this name, or changes what it holds."""
-        return self._stores.get(attribute, [])
+        return [
+            each for module in self.modules.values() for each in module.stores.get(attribute, ())
+        ]
+
+    def named(self, name: str) -> list[Function]:
+        return [each for module in self.modules.values() for each in module.by_name.get(name, ())]
+
+    def methods_of(self, made: ast.Call, user: Function, name: str) -> list[Function]:
+        """Of the class of the user's that this call makes an instance of."""
+        named = self._named(made.func, user)
+        return self._methods(*named, name) if isinstance(named, tuple) else []
 
     def class_of(
         self, value: ast.expr, user: Function, depth: int = 0
@@ -129,23 +165,11 @@ class Project:
             ]
         elif isinstance(value, ast.Name):
             for scope in (user,) if value.id in user.parameters else (user, user.module.top):
-                targets += [(scope, name) for name in self._names_stored(scope).get(value.id, ())]
+                targets += [(scope, name) for name in scope.assigned.get(value.id, ())]
         for function, target in targets:
             statement = function.module.parent(target)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
                 yield function, statement.value
-
-    def _names_stored(self, function: Function) -> dict[str, list[ast.Name]]:
-        if function not in self._stored_names:
-            found = self._stored_names[function] = {}
-            for part in function.parts:
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    found.setdefault(part.id, []).append(part)
-        return self._stored_names[function]
-
-    @cached_property
-    def _stored_names(self) -> dict[Function, dict[str, list[ast.Name]]]:
-        return {}
 
     def _named(
         self, value: ast.expr, user: Function
@@ -157,8 +181,8 @@ class Project:
                 return None
             (module, name), scope = found, found[0].top
         while name and scope is not None and name not in scope.parameters:
-            for function in module.functions:
-                if function.parent is scope and function.name == name and function.owner is None:
+            for function in module.by_name.get(name, ()):
+                if function.parent is scope and function.owner is None:
                     return function
             scope = scope.parent
         return (module, module.classes[name]) if name in module.classes else None
@@ -166,45 +190,11 @@ class Project:
     def _methods(
         self, module: Module, owner: ast.ClassDef, name: str, depth: int = 0
     ) -> list[Function]:
-        own = [f for f in module.functions if f.owner is owner and f.name == name]
+        own = [f for f in module.by_name.get(name, ()) if f.owner is owner]
         for base in owner.bases if depth < 10 else ():
             if not own and isinstance(named := self._named(base, module.top), tuple):
                 own = self._methods(*named, name, depth + 1)
         return own[:1]
-
-    @cached_property
-    def _callers(self) -> dict[Function, list[Site]]:
-        found: dict[Function, list[Site]] = {}
-        for function in self.functions:
-            for part in function.parts:
-                if isinstance(part, ast.Call):
-                    for callee in self.callees(part, function):
-                        found.setdefault(callee, []).append((function, part))
-        return found
-
-    @cached_property
-    def _stores(self) -> dict[str, list[tuple[Function, ast.Attribute]]]:
-        found: dict[str, list[tuple[Function, ast.Attribute]]] = {}
-        for function in self.functions:
-            for part in function.parts:
-                if isinstance(part, ast.Attribute) and _is_changed(part, function.module):
-                    found.setdefault(part.attr, []).append((function, part))
-        return found
-
-
-MUTATORS = frozenset(
-    (
-        "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update"
-    ).split()
-)
-
-
-def _is_changed(attribute: ast.Attribute, module: Module) -> bool:
-    parent = module.parent(attribute)
-    if isinstance(parent, ast.Subscript) and parent.value is attribute:
-        return isinstance(parent.ctx, ast.Store)
-    mutated = isinstance(parent, ast.Attribute) and parent.attr in MUTATORS
-    return mutated or isinstance(attribute.ctx, ast.Store)
 
 
 def argument_for(parameter: str, function: Function, call: ast.Call) -> ast.expr | None:

@@ -35,7 +35,7 @@ from whyhang.model.snapshot import Rank, Witness
 from whyhang.source import edits, layers
 from whyhang.source.flow import Node, Role, spelling
 from whyhang.source.module import Function
-from whyhang.source.origins import Trail, trace_branch
+from whyhang.source.origins import Tracer, Trail, trace_branch
 
 KIND = Kind.UNUSED_PARAMETERS
 
@@ -92,7 +92,10 @@ def _from_the_source(job: Case) -> Finding | None:
     if job.roots or not 0 < len(past) < len(purposes) or has_better_lead:
         return None
     forwards = (function for function in job.project.functions if function.name == "forward")
-    skip = next((s for f in forwards for s in layers.skipped_layers(job.project, f)), None)
+    skip = next(
+        (s for f in forwards for s in layers.skipped_layers(job.project, f, Tracer(job.project))),
+        None,
+    )
     if skip is None or skip.branch.test is None or layers.looks_for_unused(job.project):
         return None
     span = skip.function.module.span(skip.branch.test)

@@ -1,0 +1,1 @@
+"""One file for each rule. Its docstring is its section of docs/check.md."""

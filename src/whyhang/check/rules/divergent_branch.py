@@ -1,0 +1,136 @@
+"""A collective on one side of a branch whose condition differs by rank.
+
+That includes a `break`, `continue` or `return` that takes a rank past one, and a flag that steers a
+framework's loop. Sides that make the same calls are fine, and so are two tests on the rank that
+share a barrier between them.
+
+```diff
+  for batch in loader:
+      loss = model(batch).sum()
+-     if loss.isnan():
++     skip = loss.isnan().int()
++     dist.all_reduce(skip)
++     if skip:
+          continue
+      loss.backward()
+```
+"""
+
+import ast
+from collections.abc import Iterator
+
+from whyhang.check.confidence import severity_of
+from whyhang.check.scope import Fault, Scope, name_of
+from whyhang.model.finding import Kind, Severity
+from whyhang.source.communication import FLAG, FORWARD, Collective, blocks_around
+from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, spelling
+from whyhang.source.knowledge import Origin
+from whyhang.source.origins import Trail
+
+KIND = Kind.DIVERGENT_BRANCH
+_Side = list[tuple[Node, Collective]]
+_AGREE = """\
+have the ranks decide together, at a point that all of them reach:
+    flag = torch.tensor(int(condition), device=device)
+    dist.all_reduce(flag, op=dist.ReduceOp.MAX)
+    if flag.item(): ..."""
+
+
+def find(scope: Scope) -> Iterator[Fault]:
+    reported: set[Node] = set()
+    for branch in scope.branches(Role.TEST):
+        sides = sides_of(scope, branch)
+        if _ops(sides[0]) == _ops(sides[1]) or reported.issuperset(n for s in sides for n, _ in s):
+            continue
+        trail = scope.tracer.trace_branch(branch, scope.function)
+        if trail and (fault := _fault(scope, branch, sides, trail)):
+            reported.update(node for side in sides for node, _ in side)
+            yield fault
+
+
+def sides_of(scope: Scope, branch: Node) -> list[_Side]:
+    arms = [scope.function.flow.arm(branch, edge) for edge in (TAKEN, NOT_TAKEN)]
+    return [scope.among(arms[edge] - arms[1 - edge]) for edge in (TAKEN, NOT_TAKEN)]
+
+
+def _ops(side: _Side) -> list[str]:
+    return sorted(collective.op for _, collective in side)
+
+
+def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Fault | None:
+    assert branch.test is not None
+    severity, on_ranks = severity_of(scope, trail), scope.by_rank(branch.test)
+    if trail.origin is Origin.RANK:
+        sides = [[made for made in side if not made[1].in_subgroup] for side in sides]
+    if _is_in_join(scope, branch):
+        sides = [[made for made in side if not made[1].is_ddps] for side in sides]
+    ops = [set(_ops(side)) for side in sides]
+    extra = [
+        made for edge, side in enumerate(sides) for made in side if made[1].op not in ops[1 - edge]
+    ]
+    is_constant = set(on_ranks) in ({True}, {False})
+    if severity is None or not extra or is_constant:
+        return None
+    if trail.origin is Origin.RANK and _is_made_up_for(scope, branch, sides):
+        return None
+    node, collective = min(extra, key=lambda made: made[1].op == FORWARD)
+    is_unsure = all(sides) and trail.origin is Origin.RANK and None in on_ranks
+    return Fault(
+        KIND,
+        Severity.WARNING if is_unsure or collective.in_subgroup else severity,
+        _summary(collective, trail),
+        _fix(collective, trail),
+        (
+            scope.mark(branch.test, "differs by rank"),
+            *scope.marks_of(node, collective, "needs every rank"),
+        ),
+        trail,
+    )
+
+
+def _is_in_join(scope: Scope, branch: Node) -> bool:
+    """There a rank may leave the loop early, though not skip a turn."""
+    assert branch.syntax is not None
+    names = (spelling(call.func).lower() for call in blocks_around(scope.function, branch.syntax))
+    leaves = any(isinstance(part, ast.Break) for part in ast.walk(branch.syntax))
+    return leaves and any("join" in name for name in names)
+
+
+def _is_made_up_for(scope: Scope, branch: Node, sides: list[_Side]) -> bool:
+    """As in "rank 0 first", where the other ranks make the same calls under another test."""
+    own = _callers(scope, branch, sides)
+    for other in scope.branches(Role.TEST):
+        theirs = sides_of(scope, other) if other is not branch else []
+        if sorted(map(_ops, theirs)) == sorted(map(_ops, sides)):
+            trail = scope.tracer.trace_branch(other, scope.function)
+            callers = _callers(scope, other, theirs)
+            if trail and trail.origin is Origin.RANK and (None in own or callers != own):
+                return True
+    is_half = scope.function.name.startswith("__e") or "first" in scope.function.name
+    return is_half and {*_ops(sides[0]), *_ops(sides[1])} == {"barrier"}
+
+
+def _callers(scope: Scope, branch: Node, sides: list[_Side]) -> list[bool | None]:
+    assert branch.test is not None
+    calls_if = len(sides[TAKEN]) > len(sides[NOT_TAKEN])
+    return [None if each is None else each is calls_if for each in scope.by_rank(branch.test)]
+
+
+def _summary(collective: Collective, trail: Trail) -> str:
+    if collective.op == FLAG:
+        return f"{name_of(collective)} is set on some ranks only, which then go another way"
+    who = "only some ranks get to" if trail.origin is Origin.RANK else "some ranks can skip"
+    return f"{who} {name_of(collective)}, which needs them all"
+
+
+def _fix(collective: Collective, trail: Trail) -> str:
+    if trail.origin is not Origin.RANK:
+        return _AGREE
+    if collective.op == FORWARD:
+        return "to run the model on one rank, call the module inside DDP: `model.module(...)`"
+    if collective.op == "new_group":
+        return "call `new_group` on every rank, and name its members with `ranks=[...]`"
+    return (
+        f"have every rank get to {name_of(collective)}, and keep under the test only what one rank "
+        "does alone. A decision that one rank makes has to be broadcast"
+    )

@@ -1,0 +1,49 @@
+"""A collective of your own inside `join`, which stands in for DDP's and for no others.
+
+```diff
+  with model.join():
+      for batch in loader:
+          loss = model(batch).sum()
+          loss.backward()
+-         dist.all_reduce(loss)
++ dist.all_reduce(loss)
+```
+"""
+
+import ast
+from collections.abc import Iterator
+
+from whyhang.check.scope import Fault, Scope, name_of
+from whyhang.model.finding import Kind, Severity
+from whyhang.source.communication import FLAG, argument, blocks_around
+
+KIND = Kind.JOIN_MISUSE
+
+
+def find(scope: Scope) -> Iterator[Fault]:
+    reported: set[ast.Call] = set()
+    for node, collective in scope.among(scope.collectives):
+        assert node.syntax is not None
+        if collective.is_ddps or collective.op in (FLAG, "step"):
+            continue
+        for block in blocks_around(scope.function, node.syntax):
+            if block not in reported and _stands_in(scope, block):
+                reported.add(block)
+                yield Fault(
+                    KIND,
+                    Severity.ERROR,
+                    f"{name_of(collective)} runs inside `join`, where a rank that has run out of "
+                    "data does not answer it",
+                    "inside the block, only add up on each rank; reduce the sums once, after it",
+                    (
+                        *scope.marks_of(node, collective, "is not one of DDP's"),
+                        scope.mark(block, "answers DDP's collectives only"),
+                    ),
+                )
+
+
+def _stands_in(scope: Scope, block: ast.Call) -> bool:
+    name = getattr(block.func, "attr", "") or scope.module.resolve(block.func).rpartition(".")[2]
+    has_own_hook = name == "Join" and "Joinable" in scope.module.text
+    is_off = argument(block, "throw_on_early_termination") or argument(block, "enable")
+    return name in ("join", "Join", "join_uneven_inputs") and not has_own_hook and not is_off

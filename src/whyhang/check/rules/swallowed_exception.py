@@ -1,0 +1,66 @@
+"""A handler in a loop that goes on past a collective.
+
+An error such as running out of memory strikes one rank. This is a warning, since it may never come.
+
+```diff
+  for batch in loader:
++     failed = torch.zeros(1)
+      try:
+-         model(batch).sum().backward()
++         loss = model(batch).sum()
+      except torch.OutOfMemoryError:
+-         continue
++         failed += 1
++     dist.all_reduce(failed)
++     if not failed:
++         loss.backward()
+```
+"""
+
+import ast
+from collections.abc import Iterator
+
+from whyhang.check.scope import Fault, Scope, name_of
+from whyhang.model.finding import Kind, Severity
+from whyhang.source import handlers
+from whyhang.source.communication import FLAG, FORWARD
+from whyhang.source.flow import Node, spelling
+
+KIND = Kind.SWALLOWED_EXCEPTION
+_ON_ALL_RANKS = (
+    "StopIteration",
+    "KeyboardInterrupt",
+    "ImportError",
+    "DistError",
+    "DistBackendError",
+)
+
+
+def find(scope: Scope) -> Iterator[Fault]:
+    reported: set[Node] = set()
+    for node, collective in scope.among(scope.collectives):
+        if collective.op in (FLAG, FORWARD):
+            continue
+        for handler, block in handlers.skipping(scope.function, node):
+            assert isinstance(handler.syntax, ast.ExceptHandler)
+            caught = handler.syntax.type
+            is_shared = caught is not None and spelling(caught).endswith(_ON_ALL_RANKS)
+            communicates = any(
+                handlers.is_inside(scope.function, n, handler.syntax) for n in scope.collectives
+            )
+            if handler in reported or isinstance(block, ast.Try) or is_shared or communicates:
+                continue
+            reported.add(handler)
+            yield Fault(
+                KIND,
+                Severity.WARNING,
+                f"a rank that catches this skips {name_of(collective)}, and the others wait for it",
+                (
+                    "let the error end the job; or keep collectives out of the `try`, set a flag "
+                    "in the handler, and all-reduce it so that every rank skips the step"
+                ),
+                (
+                    scope.mark(caught or handler.syntax, "may be caught on one rank only"),
+                    *scope.marks_of(node, collective, "needs every rank"),
+                ),
+            )

@@ -1,0 +1,52 @@
+"""A layer that `forward` skips for some batches, in a model that DDP wraps.
+
+This is a warning, since every batch may take the same way.
+
+```diff
+  class Net(nn.Module):
+      def __init__(self):
+          super().__init__()
+          self.body, self.extra = nn.Linear(2, 1), nn.Linear(2, 1)
+
+      def forward(self, x):
+          return self.body(x) + self.extra(x) if x.any() else self.body(x)
+
+- net = DDP(Net())
++ net = DDP(Net(), find_unused_parameters=True)
+```
+"""
+
+from collections.abc import Iterator
+
+from whyhang.check.confidence import severity_of
+from whyhang.check.scope import Fault, Scope
+from whyhang.model.finding import Kind, Severity
+from whyhang.source import layers
+
+KIND = Kind.UNUSED_PARAMETERS
+
+
+def find(scope: Scope) -> Iterator[Fault]:
+    if scope.function.name != "forward" or not _is_wrapped(scope):
+        return
+    for skip in layers.skipped_layers(scope.project, scope.function, scope.tracer):
+        if severity_of(scope, skip.trail) and not layers.looks_for_unused(scope.project):
+            yield Fault(
+                KIND,
+                Severity.WARNING,
+                f"`{skip.name}` can be left out on one rank, and DDP then waits for its gradients",
+                "pass `find_unused_parameters=True` to DDP, or run the layer on every batch",
+                (scope.mark(skip.branch.test, f"decides whether `{skip.name}` runs"),),
+                skip.trail,
+            )
+            return
+
+
+def _is_wrapped(scope: Scope) -> bool:
+    """The class is made somewhere in a program that uses DDP."""
+    owner = scope.function.owner
+    sites = scope.project.calls("DistributedDataParallel")
+    users = {function.module for function, _ in sites}
+    return owner is not None and any(
+        function.module in users for function, _ in scope.project.calls(owner.name)
+    )
