@@ -24,6 +24,7 @@ docs: .venv/has-whyhang
 	$(BIN)/python -m tools.cause_pages
 
 accuracy: .venv/has-test
+	$(BIN)/python -m benchmarks.recall
 	$(BIN)/python -m benchmarks.accuracy
 
 .venv/has-whyhang: pyproject.toml

@@ -5,13 +5,11 @@ A folder holds one job's Flight Recorder dumps, named trace_RANK.
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.timing import measure
 from tests.records.support import timeout
 
 WHYHANG = [sys.executable, "-m", "whyhang", "explain"]
@@ -20,18 +18,6 @@ import re, sys
 search = re.compile(r"Watchdog caught collective operation timeout").search
 print(sum(1 for line in open(sys.argv[1], errors="replace") if search(line)))
 """
-
-
-def measure(name, command):
-    began = time.monotonic()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    print(
-        f"  {name:14} {time.monotonic() - began:6.1f} s, {usage.ru_utime + usage.ru_stime:6.1f} s "
-        f"of CPU, largest process {usage.ru_maxrss / 1024:5.0f} MB, status "
-        f"{os.waitstatus_to_exitcode(status)}",
-        flush=True,
-    )
 
 
 def on_a_log():

@@ -121,8 +121,8 @@ def skipped_batch(draft):
     draft.add("helpers", "def is_broken(tensor):\n    return not tensor.isfinite().all()")
     part, name = draft.pick(("before_forward", "inputs"), ("before_backward", "loss"))
     test = draft.pick(f"{name}.isnan().any()", f"is_broken({name})")
-    draft.add("before_forward", "+ inputs = inputs.nan_to_num()")
-    draft.add(part, f"if {test}:{CAUSE}\n    continue{CAUSE}")
+    agreed = f"+ if world_mean(float({test})) > 0:"
+    draft.add(part, f"- if {test}:{CAUSE}\n{agreed}\n    continue{CAUSE}")
 
 
 def call_on_one_rank(draft):

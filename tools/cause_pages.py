@@ -1,8 +1,9 @@
-"""Writes docs/causes from the docstrings of the causes. Run it with `make docs`."""
+"""Writes docs/causes from the docstrings of the causes and the rules. Run it with `make docs`."""
 
 import inspect
 from pathlib import Path
 
+from whyhang.check.checking import RULES
 from whyhang.diagnose import verdict
 from whyhang.diagnose.causes import not_watched, unsynced_gradients
 
@@ -35,9 +36,13 @@ def causes():
     return found
 
 
-def example(kind):
-    """The faulty and the mended version of the cause's example, if it has one."""
-    _, fence, rest = causes()[kind][0].partition("```diff\n")
+def rules():
+    return {rule.KIND.value: inspect.getdoc(rule) for rule in RULES}
+
+
+def example(kind, text=None):
+    """The faulty and the mended version of the cause's example, or of the text's, if it has one."""
+    _, fence, rest = (text or causes()[kind][0]).partition("```diff\n")
     if not fence:
         return None
     lines = rest.partition("```")[0].splitlines()
@@ -55,6 +60,8 @@ def pages():
         f"{kind}.md": "\n\n".join((f"# {kind}", _NOTICE, *texts)) + "\n"
         for kind, texts in causes().items()
     }
+    for kind, text in rules().items():
+        made[f"{kind}.md"] += f"\n## What `whyhang check` looks for\n\n{text}\n"
     return made | {"README.md": _INDEX.format(notice=_NOTICE, rows="\n".join(rows))}
 
 

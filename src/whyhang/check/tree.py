@@ -38,7 +38,8 @@ class Tree:
         self._imports = {file: list(dict.fromkeys(self._imported_by(file))) for file in documents}
         self._importers: dict[str, list[str]] = {}
         for file, imported in self._imports.items():
-            for each in imported:
+            # A test calls things in ways that the program does not.
+            for each in () if PurePath(file).name.startswith("test_") else imported:
                 self._importers.setdefault(each, []).append(file)
         self._distributed = {
             f for f, each in documents.items() if _IS_DISTRIBUTED.search(each.text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,21 +26,25 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True):
 
 def settings_for(path: Path) -> tuple[Settings, Path]:
     """From the nearest pyproject.toml that has a [tool.whyhang], with its folder."""
-    for folder in (path.absolute(), *path.absolute().parents):
-        file = folder / "pyproject.toml"
-        text = file.read_text("utf-8-sig", "replace") if os.path.isfile(file) else ""
-        if "whyhang" not in text:
-            continue
-        try:
-            table = msgspec.toml.decode(text).get("tool", {}).get("whyhang")
-            if table is not None:
-                return msgspec.convert(table, Settings), folder
-        except msgspec.MsgspecError as error:
-            raise click.UsageError(
-                f"cannot use {file} ({error}); [tool.whyhang] takes the lists `ignore`, of kinds, "
-                "and `exclude`, of patterns"
-            ) from error
-    return Settings(), path
+    return _settings_from(path.absolute() if path.is_dir() else path.absolute().parent)
+
+
+@functools.cache
+def _settings_from(folder: Path) -> tuple[Settings, Path]:
+    file = folder / "pyproject.toml"
+    text = file.read_text("utf-8-sig", "replace") if os.path.isfile(file) else ""
+    try:
+        table = (
+            msgspec.toml.decode(text).get("tool", {}).get("whyhang") if "whyhang" in text else None
+        )
+        if table is not None:
+            return msgspec.convert(table, Settings), folder
+    except msgspec.MsgspecError as error:
+        raise click.UsageError(
+            f"cannot use {file} ({error}); [tool.whyhang] takes the lists `ignore`, of kinds, and "
+            "`exclude`, of patterns"
+        ) from error
+    return (Settings(), folder) if folder == folder.parent else _settings_from(folder.parent)
 
 
 def under(path: Path) -> Iterator[Path]:

@@ -21,6 +21,10 @@ PLAIN = {
     }.items()
     for name in names.split()
 }
+PLAIN_MODULES = frozenset(
+    f"torch.distributed{inner}"
+    for inner in ("", ".distributed_c10d", ".nn", ".nn.functional", "._functional_collectives")
+)
 # Where `group` stands among the arguments, and where the root does.
 GROUP_AT = {
     "all_reduce": 2, "reduce": 3, "broadcast": 2, "all_gather": 2, "gather": 3, "scatter": 3,

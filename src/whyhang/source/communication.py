@@ -44,14 +44,24 @@ class Communication:
         if not isinstance(syntax, ast.Call):
             return ()
         if own := self._own(syntax, user):
-            return (own,)
+            # In the body of sync.steps, these cover just the ranks that make the call.
+            is_optional = own.op in ("any", "gather", "compute") and _is_under(
+                user, syntax, "steps"
+            )
+            return () if is_optional else (own,)
         callees = self._project.callees(syntax, user) if depth < _DEEPEST else []
         return self.inside(callees[0], depth + 1) if len(callees) == 1 else ()
 
     def inside(self, function: Function, depth: int = 0) -> tuple[Collective, ...]:
         if function not in self._inside:
             self._inside[function] = ()  # while it is worked out, for recursion
-            parts = (p for p in function.parts if isinstance(p, ast.Call | ast.Assign))
+            flags = (
+                s
+                for name in collectives.FLAGS
+                for f, s in function.module.stores.get(name, ())
+                if f is function
+            )
+            parts = [*function.calls, *map(function.module.statement, flags)]
             found = [each for part in parts for each in self.of(part, function, depth)]
             self._inside[function] = tuple(found[:_MOST_CALLS])
         return self._inside[function]
@@ -70,7 +80,7 @@ class Communication:
         last = getattr(call.func, "attr", "") or full.rpartition(".")[2]
         if last not in collectives.LAST_NAMES:
             return Collective(FORWARD, user, call) if self._is_a_forward(call, user) else None
-        if full.startswith("torch.distributed.") and last in collectives.PLAIN:
+        if full.rpartition(".")[0] in collectives.PLAIN_MODULES and last in collectives.PLAIN:
             op = collectives.PLAIN[last]
             is_local = argument(call, "use_local_synchronization") is not None
             return Collective(op, user, call, is_local or _has_a_group(call, op))

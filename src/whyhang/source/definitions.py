@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from whyhang.source import knowledge
-from whyhang.source.flow import Node, Role, spelling, within
+from whyhang.source.flow import SCOPES, Node, Role, spelling, within
 from whyhang.source.module import MUTATORS, Function
 
 
@@ -31,6 +32,11 @@ def reaching(name: str, node: Node, function: Function) -> tuple[list[Definition
     """The definitions that may reach the node, and whether a way from the entry meets none."""
     found: list[Definition] = []
     from_entry = node is function.flow.entry
+    own: dict[Node, list[Definition]] = {}
+    for definition in anywhere(name, function):
+        own.setdefault(definition.node, []).append(definition)
+    if not own:
+        return [], True
     seen: set[Node] = set()
     pending = list(function.flow.before(node))
     while pending:
@@ -38,7 +44,7 @@ def reaching(name: str, node: Node, function: Function) -> tuple[list[Definition
         if earlier in seen:
             continue
         seen.add(earlier)
-        here = [each for each in made_at(earlier, function) if spelling(each.target) == name]
+        here = own.get(earlier, [])
         found += here
         if not any(definition.replaces for definition in here):
             from_entry |= earlier is function.flow.entry
@@ -47,8 +53,16 @@ def reaching(name: str, node: Node, function: Function) -> tuple[list[Definition
 
 
 def anywhere(name: str, function: Function) -> list[Definition]:
-    every = (each for node in function.flow.nodes for each in made_at(node, function))
-    return [definition for definition in every if spelling(definition.target) == name]
+    return list(_by_name(function).get(name, ()))
+
+
+@functools.lru_cache(maxsize=2048)
+def _by_name(function: Function) -> dict[str, list[Definition]]:
+    found: dict[str, list[Definition]] = {}
+    for node in function.flow.nodes:
+        for definition in made_at(node, function):
+            found.setdefault(spelling(definition.target), []).append(definition)
+    return found
 
 
 def made_at(node: Node, function: Function) -> Iterator[Definition]:
@@ -61,12 +75,13 @@ def made_at(node: Node, function: Function) -> Iterator[Definition]:
                 yield from _unpack(item.optional_vars, item.context_expr, node, function)
     elif node.role is Role.CALL and isinstance(syntax, ast.Call):
         yield from _by_call(syntax, node, function)
-    elif node.role is Role.TEST and node.test:
-        for part in within(node.test):
-            if isinstance(part, ast.NamedExpr):
-                yield Definition(function, node, part.target, (part.value,))
     elif node.role is Role.STATEMENT:
         yield from _by_assignment(node, function)
+    evaluated = syntax if node.role is Role.STATEMENT else node.test
+    if evaluated is not None and ":=" in function.module.text and not isinstance(evaluated, SCOPES):
+        for part in within(evaluated):
+            if isinstance(part, ast.NamedExpr):
+                yield Definition(function, node, part.target, (part.value,))
 
 
 def _by_assignment(node: Node, function: Function) -> Iterator[Definition]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 
 from whyhang.model.process import Values
 from whyhang.source import definitions, knowledge
-from whyhang.source.flow import within
+from whyhang.source.flow import TAKEN, Role, within
 from whyhang.source.module import Function
 from whyhang.source.project import Project, argument_for
 
@@ -220,6 +221,24 @@ class _Evaluation:
         results = [
             part for callee in callees for part in callee.parts if isinstance(part, ast.Return)
         ]
-        if len(results) == 1 and results[0].value is not None and len(callees) == 1:
+        # Earlier returns are those for a job without a process group, if their tests say so.
+        results = (
+            [
+                each
+                for each in results
+                if len(results) == 1 or not self._is_unreached(each, callees[0], depth)
+            ]
+            if len(callees) == 1
+            else []
+        )
+        if len(results) == 1 and results[0].value is not None:
             return self.of(results[0].value, callees[0], {}, depth + 1)
         raise _Unknown
+
+    def _is_unreached(self, result: ast.Return, function: Function, depth: int) -> bool:
+        for branch, edge in function.flow.guards(function.node_of(result)):
+            with contextlib.suppress(_Unknown):
+                test = branch.test if branch.role is Role.TEST else None
+                if test and bool(self.of(test, function, {}, depth + 1)) is not (edge == TAKEN):
+                    return True
+        return False

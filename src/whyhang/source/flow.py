@@ -11,6 +11,7 @@ from functools import cached_property
 TAKEN, NOT_TAKEN = 0, 1  # a branch's edges; a loop's first edge enters its body
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_LEAVES = (ast.Name, ast.Constant)
 _ENDS_PROCESS = ("exit", "quit", "sys.exit", "os._exit")
 
 
@@ -72,13 +73,18 @@ class Flow:
 
     def guards(self, node: Node) -> list[tuple[Node, int]]:
         """The branches, with their edges, that decide whether the node runs; nearest first."""
-        found = []
-        for branch in self.nodes:
-            if branch.is_branch:
-                edges = [edge for edge in (TAKEN, NOT_TAKEN) if node in self.arm(branch, edge)]
-                if len(edges) == 1:
-                    found.append((branch, edges[0]))
-        return sorted(found, key=lambda guard: len(self.arm(*guard)))
+        return self._guards.get(node, [])
+
+    @cached_property
+    def _guards(self) -> dict[Node, list[tuple[Node, int]]]:
+        ways = [
+            (each, edge) for each in self.nodes if each.is_branch for edge in (TAKEN, NOT_TAKEN)
+        ]
+        found: dict[Node, list[tuple[Node, int]]] = {}
+        for branch, edge in sorted(ways, key=lambda way: len(self.arm(*way))):
+            for node in self.arm(branch, edge) - self.arm(branch, 1 - edge):
+                found.setdefault(node, []).append((branch, edge))
+        return found
 
     @cached_property
     def _by_syntax(self) -> dict[ast.AST | None, list[Node]]:
@@ -320,7 +326,19 @@ def within(syntax: ast.AST) -> Iterator[ast.AST]:
         part = pending.pop()
         yield part
         if part is syntax or not isinstance(part, SCOPES) or isinstance(part, ast.Lambda):
-            pending += reversed(list(ast.iter_child_nodes(part)))
+            pending += children(part)[::-1]
+
+
+def children(syntax: ast.AST) -> list[ast.AST]:
+    """Like ast.iter_child_nodes, but quicker, and without the marks for load and store."""
+    found: list[ast.AST] = []
+    for name in () if isinstance(syntax, _LEAVES) else syntax._fields:
+        value = getattr(syntax, name, None)
+        if isinstance(value, list):
+            found += [each for each in value if isinstance(each, ast.AST)]
+        elif isinstance(value, ast.AST) and name != "ctx":
+            found.append(value)
+    return found
 
 
 def spelling(expression: ast.AST) -> str:

@@ -73,7 +73,12 @@ class Makers:
         for function, target in targets:
             statement = function.module.statement(target)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
-                yield function, statement.value
+                parent, whole = function.module.parent(target), statement.value
+                is_paired = isinstance(parent, ast.Tuple) and len(parent.elts) == len(
+                    getattr(whole, "elts", ())
+                )
+                parts = zip(getattr(parent, "elts", ()), getattr(whole, "elts", ()), strict=False)
+                yield function, dict(parts)[target] if is_paired else whole
 
     @staticmethod
     def _wrapped_in_place(value: ast.expr, user: Function) -> list[Site]:

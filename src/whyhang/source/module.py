@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from whyhang.model.code import Span
-from whyhang.source.flow import Flow, Node, Role, spelling, within
+from whyhang.source.flow import Flow, Node, Role, children, spelling, within
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_IMPORTS = (ast.Import, ast.ImportFrom)
 MUTATORS = frozenset(
     (
         "add add_ append appendleft copy_ discard extend fill_ insert pop remove setdefault update"
@@ -104,9 +105,9 @@ class Module:
                 self.functions.append(function)
             elif isinstance(syntax, ast.ClassDef):
                 owner = self.classes[syntax.name] = syntax
-            elif isinstance(syntax, ast.Import | ast.ImportFrom):
+            elif isinstance(syntax, _IMPORTS):
                 self.imports.update(self._imported(syntax))
-            for child in ast.iter_child_nodes(syntax):
+            for child in children(syntax):
                 self._parents[child] = syntax
                 pending.append((child, function, owner))
 

@@ -140,6 +140,8 @@ class Tracer:
                 return self._call(asked, syntax)
             case ast.Tuple() | ast.List() if asked.pick and asked.pick[0] < len(syntax.elts):
                 return [replace(asked, syntax=syntax.elts[asked.pick[0]], pick=asked.pick[1:])]
+            case ast.NamedExpr():
+                return [replace(asked, syntax=syntax.value)]
             case ast.IfExp():
                 return [
                     asked.about(syntax.test, Aspect.VALUE),
@@ -192,6 +194,8 @@ class Tracer:
         callers = asked.callers if function is asked.function else ()
         hops = (*asked.hops, Hop(function, made.target, made))
         there = replace(asked, function=function, callers=callers, hops=hops)
+        if asked.aspect is Aspect.SIZE and _adds_no_key(made):
+            return
         if made.key is not None:
             yield there.about(made.key, Aspect.VALUE)
         if made.is_item:
@@ -232,7 +236,7 @@ class Tracer:
         sites = [site for site in sites if function in self._project.callees(site[1], site[0])]
         if name in knowledge.RANK_NAMES or self._is_spawn_index(function, name):
             yield from [asked.answer(Origin.RANK)] if asked.aspect is Aspect.VALUE else ()
-        elif function.name in knowledge.BATCH_METHODS and name not in knowledge.NOT_THE_BATCH:
+        elif self._is_the_batch(function, name):
             yield asked.answer(Origin.DATA)
         elif not (function.takes_self and name == function.parameters[0]):
             for caller, call in sites or self._project.callers(function):
@@ -240,6 +244,9 @@ class Tracer:
                     yield replace(
                         asked, syntax=argument, function=caller, callers=asked.callers[:-1]
                     )
+
+    def _is_the_batch(self, function: Function, name: str) -> bool:
+        return function.name in knowledge.BATCH_METHODS and name not in knowledge.NOT_THE_BATCH
 
     def _is_spawn_index(self, function: Function, name: str) -> bool:
         return function.parameters[0] == name and any(
@@ -359,12 +366,28 @@ class Tracer:
             yield from self._guards(inside, callee.node_of(result), None)
 
 
+def _adds_no_key(made: Definition) -> bool:
+    """It changes an item that is there already, or that the other side of its `if` sets too."""
+    statement, module = made.node.syntax, made.function.module
+    if isinstance(statement, ast.AugAssign):
+        return isinstance(statement.target, ast.Subscript)
+    block = module.parent(statement) if statement and made.key else None
+    if not isinstance(block, ast.If) or not isinstance(statement, ast.Assign):
+        return False
+    item = ast.unparse(statement.targets[0])
+    sides = (
+        [s.targets[0] for s in side if isinstance(s, ast.Assign)]
+        for side in (block.body, block.orelse)
+    )
+    return all(item in map(ast.unparse, targets) for targets in sides)
+
+
 def _extends(made: Definition) -> bool:
     """Whether the change adds as many items as its value has."""
     syntax = made.node.syntax
     if isinstance(syntax, ast.Call) and isinstance(syntax.func, ast.Attribute):
         return syntax.func.attr in ("extend", "update")
-    return isinstance(syntax, ast.AugAssign) and not isinstance(syntax.target, ast.Subscript)
+    return isinstance(syntax, ast.AugAssign)
 
 
 def _shares(function: Function, name: str) -> bool:

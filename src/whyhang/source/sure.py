@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +18,7 @@ from whyhang.source.origins import Aspect, Question, Step, Tracer, Trail
 _MAKES_EQUAL = re.compile(r"all_?reduce|reduce_|_reduce|all_?gather|gather_|broadcast|bcast|sync")
 _SHARDERS = ("prepare", "prepare_data_loader", "setup_dataloaders")
 _ASKS_THE_TYPE = ("isinstance", "hasattr", "callable", "type", "issubclass", "is_tensor", "dim")
+_READS_A_SETTING = ("getattr", "get", "device")
 _FLAGS = ("bool", "int", "str", "float")
 
 
@@ -33,6 +35,8 @@ class SureTracer(Tracer):
                 return [asked.about(left, Aspect.PRESENCE)]
             case ast.Compare() as test if _asks_whether_distributed(test):
                 return []
+            case ast.Compare(ops=[ast.In() | ast.NotIn()], left=left):
+                return [asked.about(left)]
             case ast.Lambda() | ast.JoinedStr():
                 return []
         return super().expand(asked)
@@ -56,17 +60,13 @@ class SureTracer(Tracer):
 
     def _is_handed_to_an_equaliser(self, name: str, asked: Question) -> bool:
         function, line = asked.function, getattr(asked.syntax, "lineno", 0)
-        for call in function.calls:
-            given = (*call.args, getattr(call.func, "value", call.func))
-            is_statement = isinstance(function.module.parent(call), ast.Expr)
-            if is_statement and call.lineno < line and name in map(_root, given):
-                is_own = function.module.resolve(call.func).startswith("torch.distributed.")
-                callees = self._project.callees(call, function)
-                by_name = _MAKES_EQUAL.search(spelling(call.func).rpartition(".")[2])
-                if (by_name and not callees and not is_own) or any(
-                    _reduces_in_place(f) for f in callees
-                ):
-                    return True
+        for call in _statements_on(function).get(name, ()):
+            if call.lineno >= line or function.module.resolve(call.func).startswith("torch."):
+                continue
+            callees = self._project.callees(call, function)
+            by_name = _MAKES_EQUAL.search(spelling(call.func).rpartition(".")[2])
+            if (by_name and not callees) or any(map(_reduces_in_place, callees)):
+                return True
         return False
 
     def _definition(self, asked: Question, made: Definition, use: Node | None) -> Iterator[Step]:
@@ -89,15 +89,34 @@ class SureTracer(Tracer):
             is_own = owner is not None and all(each.owner is owner[1] for each in storers)
             yield from super()._attribute(asked, attribute) if is_near or is_own else ()
 
+    def _is_the_batch(self, function: Function, name: str) -> bool:
+        bases = "".join(map(spelling, function.owner.bases)) if function.owner else ""
+        is_foreign = bases.endswith("Function") or (
+            function.name == "__getitem__" and "Dataset" not in bases
+        )
+        return (
+            super()._is_the_batch(function, name)
+            and not is_foreign
+            and not _is_an_option(function, name)
+        )
+
     def _parameter(self, asked: Question, name: str) -> Iterator[Step]:
-        is_batch = asked.function.name in knowledge.BATCH_METHODS
-        if not (is_batch and (_is_an_option(asked.function, name) or asked.aspect is Aspect.SIZE)):
+        """A batch's size is mostly the same everywhere, and so is whether there is one."""
+        parent = asked.function.module.parent(asked.syntax)
+        is_bare = (
+            isinstance(parent, ast.If | ast.UnaryOp | ast.BoolOp) or asked.aspect is Aspect.SIZE
+        )
+        if not (is_bare and self._is_the_batch(asked.function, name)):
             yield from super()._parameter(asked, name)
 
     def _call(self, asked: Question, call: ast.Call) -> Iterator[Step]:
         name = getattr(call.func, "attr", "") or spelling(call.func)
         keywords = {keyword.arg: keyword.value for keyword in call.keywords}
-        if name in _ASKS_THE_TYPE or name == "device":
+        is_variable = any(
+            ast.unparse(each).strip("'") in knowledge.RANK_VARIABLES for each in call.args[:1]
+        )
+        is_equal = knowledge.gives_equal_result(asked.function.module.resolve(call.func))
+        if name in _ASKS_THE_TYPE or (name in _READS_A_SETTING and not is_variable) or is_equal:
             return
         if name in _SHARDERS and call.args:
             picked = call.args[min(asked.pick[0], len(call.args) - 1) if asked.pick else 0]
@@ -149,9 +168,24 @@ def _root(syntax: ast.expr) -> str:
     return spelling(syntax)
 
 
+@functools.lru_cache(maxsize=2048)
+def _statements_on(function: Function) -> dict[str, list[ast.Call]]:
+    """The calls whose result is dropped, by each variable that they are on or are given."""
+    found: dict[str, list[ast.Call]] = {}
+    for call in function.calls:
+        if isinstance(function.module.parent(call), ast.Expr):
+            for given in (*call.args, getattr(call.func, "value", call.func)):
+                found.setdefault(_root(given), []).append(call)
+    return found
+
+
+@functools.lru_cache(maxsize=2048)
 def _equalises(function: Function) -> bool:
     names = (function.module.resolve(call.func) for call in function.calls)
-    return any(name in knowledge.EQUALISERS or knowledge.gives_equal_result(name) for name in names)
+    sharing = (name for name in names if _MAKES_EQUAL.search(name) or name.endswith("reduce"))
+    return any(
+        name in knowledge.EQUALISERS or knowledge.gives_equal_result(name) for name in sharing
+    )
 
 
 def _reduces_in_place(function: Function) -> bool:
@@ -165,12 +199,8 @@ def _is_an_option(function: Function, name: str) -> bool:
     """A parameter with a default or a plain type is a setting, not the batch."""
     given = getattr(function.syntax, "args", None)
     required = given.args[: len(given.args) - len(given.defaults)] if given else []
-    return (
-        not any(
-            each.arg == name and spelling(each.annotation or each) not in _FLAGS
-            for each in required
-        )
-        or function.name == "backward"
+    return not any(
+        each.arg == name and spelling(each.annotation or each) not in _FLAGS for each in required
     )
 
 

@@ -1,1 +1,1 @@
-"""One file for each rule. Its docstring is its section of docs/check.md."""
+"""One file for each rule. Its docstring is a section of its cause's page."""

@@ -20,6 +20,7 @@ from whyhang.source import collectives
 from whyhang.source.communication import Collective, argument
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.knowledge import Origin
+from whyhang.source.origins import Trail
 
 KIND = Kind.COLLECTIVE_MISMATCH
 
@@ -82,7 +83,7 @@ def _sets(scope: Scope) -> Iterator[Fault]:
     for loop in scope.branches(Role.LOOP):
         inside = scope.among(scope.function.flow.arm(loop, TAKEN))
         trail = scope.tracer.trace(loop.test, scope.function) if inside and loop.test else None
-        if trail and trail.origin is Origin.SET_ORDER:
+        if trail and trail.origin is Origin.SET_ORDER and _is_the_set_itself(trail):
             of_numbers = any(word in ast.unparse(trail.source.syntax) for word in ("range", "rank"))
             yield Fault(
                 KIND,
@@ -96,3 +97,10 @@ def _sets(scope: Scope) -> Iterator[Fault]:
                 trail,
                 "the order",
             )
+
+
+def _is_the_set_itself(trail: Trail) -> bool:
+    """Rather than a list that was filtered by one."""
+    return (
+        all(hop.definition and hop.definition.replaces for hop in trail.hops) and not trail.hops[3:]
+    )

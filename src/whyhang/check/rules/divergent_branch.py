@@ -74,7 +74,7 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
     if trail.origin is Origin.RANK and _is_made_up_for(scope, branch, sides):
         return None
     node, collective = min(extra, key=lambda made: made[1].op == FORWARD)
-    is_unsure = all(sides) and trail.origin is Origin.RANK and None in on_ranks
+    is_unsure = trail.origin is Origin.RANK and _is_murky(branch.test, on_ranks, sides, trail)
     return Fault(
         KIND,
         Severity.WARNING if is_unsure or collective.in_subgroup else severity,
@@ -86,6 +86,15 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
         ),
         trail,
     )
+
+
+def _is_murky(
+    test: ast.expr, on_ranks: tuple[bool | None, ...], sides: list[_Side], trail: Trail
+) -> bool:
+    """A test that the rank only has a part in may never hold, or be made up for elsewhere."""
+    conditions = len(test.values) if isinstance(test, ast.BoolOp) else 1
+    is_indirect = set(on_ranks) == {None} and (conditions > 1 or len(trail.hops) > 2)
+    return None in on_ranks and (all(sides) or conditions > 2 or is_indirect)
 
 
 def _is_in_join(scope: Scope, branch: Node) -> bool:

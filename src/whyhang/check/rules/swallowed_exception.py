@@ -39,7 +39,7 @@ _ON_ALL_RANKS = (
 def find(scope: Scope) -> Iterator[Fault]:
     reported: set[Node] = set()
     for node, collective in scope.among(scope.collectives):
-        if collective.op in (FLAG, FORWARD):
+        if collective.op in (FLAG, FORWARD, "new_group", "init_device_mesh"):
             continue
         for handler, block in handlers.skipping(scope.function, node):
             assert isinstance(handler.syntax, ast.ExceptHandler)

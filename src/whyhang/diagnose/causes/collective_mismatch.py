@@ -8,6 +8,9 @@ mismatch; NCCL hangs, or completes with garbage.
 - dist.broadcast(flag, src=rank)
 + dist.broadcast(flag, src=0)
 ```
+
+With [`whyhang.sync`](../sync.md), `sync.gather` takes rows of any number, and `sync.on_main` gives
+all ranks what rank 0 has decided.
 """
 
 import ast

@@ -12,6 +12,9 @@ a hidden one: `backward`, DDP's constructor, or a forward pass that broadcasts b
           break
   dist.barrier()
 ```
+
+With [`whyhang.sync`](../sync.md), decide by `sync.any(score < 0.5)` or by a `sync.Mean`. Inside
+`sync.steps`, a plain `break` or `continue` is safe.
 """
 
 import ast

@@ -19,6 +19,9 @@ thread held at the fork stays locked for ever.
   for batch in DataLoader(Frames(), num_workers=1, multiprocessing_context="fork"):
       train_step(batch)
 ```
+
+With [`whyhang.sync`](../sync.md), `sync.launch(function, nprocs=2)` starts ranks without a fork,
+from a notebook too.
 """
 
 import ast

@@ -12,6 +12,9 @@ with one of those answers: the job hangs, aborts, or adds up unrelated numbers.
 -         dist.barrier()
   dist.all_reduce(total)
 ```
+
+With [`whyhang.sync`](../sync.md), use `sync.steps` in place of `join`, and `sync.Mean` for metrics,
+which may be computed inside the loop.
 """
 
 import ast

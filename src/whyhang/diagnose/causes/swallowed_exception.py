@@ -20,6 +20,9 @@ that follow. If it is caught, or a `finally` waits for the other ranks first, no
       train_step(batch)
   dist.barrier()
 ```
+
+With [`whyhang.sync`](../sync.md), a handler inside `sync.steps` may simply `continue`, and an error
+that leaves the loop is raised on every rank.
 """
 
 import ast

@@ -12,6 +12,9 @@ to whatever follows the loop, and the others wait for it in a turn that it never
 +         train_step(batch)
   dist.barrier()
 ```
+
+With [`whyhang.sync`](../sync.md), loop over `sync.steps(loader, model, optimizer)`, which takes any
+number of batches on each rank.
 """
 
 from msgspec.structs import replace

@@ -14,6 +14,8 @@ and nothing ever brings them together again. The job does not hang, so this is a
           optimizer.step()
           optimizer.zero_grad()
 ```
+
+With [`whyhang.sync`](../sync.md), `sync.steps(..., accumulate=2)` averages a partial window too.
 """
 
 from whyhang.diagnose import describe

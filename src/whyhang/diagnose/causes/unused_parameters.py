@@ -20,6 +20,9 @@ theirs.
   net(torch.full((4, 2), float(rank))).sum().backward()
   dist.barrier()
 ```
+
+With [`whyhang.sync`](../sync.md), `sync.steps` takes layers that some batches skip, with no
+setting.
 """
 
 import ast
