@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-versions lint docs accuracy
+.PHONY: demo test test-cluster test-versions lint docs accuracy
 
 demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
 
 test: .venv/has-test
 	$(BIN)/pytest -q
+
+test-cluster: .venv/has-test
+	WHYHANG_TEST_CLUSTER=1 $(BIN)/pytest -q -m cluster
 
 test-versions: .venv/has-test
 	tools/test_versions.sh

@@ -32,7 +32,9 @@ def causes():
     """By kind. A second file for one kind, as for partings inside a framework, adds to its page."""
     found = {}
     for cause in (*verdict.CAUSES, unsynced_gradients, not_watched):
-        found.setdefault(cause.KIND.value, []).append(inspect.getdoc(cause))
+        texts = found.setdefault(cause.KIND.value, [])
+        is_main = cause.__name__.endswith(f".{cause.KIND.name.lower()}")
+        texts.insert(0 if is_main else len(texts), inspect.getdoc(cause))
     return found
 
 
@@ -51,10 +53,13 @@ def example(kind, text=None):
     )
 
 
+def _headline(text):
+    return " ".join(text.partition("\n\n")[0].split())
+
+
 def pages():
     rows = (
-        f"| [`{kind}`]({kind}.md) | {texts[0].splitlines()[0]} |"
-        for kind, texts in causes().items()
+        f"| [`{kind}`]({kind}.md) | {_headline(texts[0])} |" for kind, texts in causes().items()
     )
     made = {
         f"{kind}.md": "\n\n".join((f"# {kind}", _NOTICE, *texts)) + "\n"

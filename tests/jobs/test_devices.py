@@ -168,6 +168,21 @@ def test_a_kernel_that_never_returns_is_a_device_stall_and_the_fix_mends_it(run)
 
 
 @pytest.mark.parametrize("counters", [True, False])
+def test_a_first_collective_that_never_completes_is_the_machines_fault(jobs, stand_in, counters):
+    body = """
+dist.init_process_group(backend)
+spin_on_device(seconds=3600)  # to the host, this is how a dead transport looks
+dist.all_reduce(torch.ones(1))
+synchronize()
+"""
+    result = jobs.run(jobs.forked(script(stand_in + RECORDER * counters + body)), "--timeout=3")
+    assert (result.verdict, result.error["blame"]) == (("transport", [], None), "machine"), (
+        result.stderr
+    )
+    assert "whyhang doctor" in result.error["fix"]
+
+
+@pytest.mark.parametrize("counters", [True, False])
 def test_a_slow_device_and_a_slow_host_are_left_alone(run, counters):
     body = """
 spin_on_device(seconds=4 * rank)

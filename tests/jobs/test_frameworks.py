@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.support.jobs import PYTHON, free_port, marked_line, script
+from tests.support.jobs import PYTHON, free_port, marked_line, script, torch_release
 
 pytestmark = pytest.mark.job
 
@@ -142,6 +142,8 @@ def test_fsdp2_and_dtensor_a_norm_that_one_rank_gathers(jobs):
         if rank == 1 and step == 1:  # cause
             print(sharded.weight.grad.norm().full_tensor())
     """)
+    if torch_release() < (2, 6):
+        pytest.skip("FSDP2 needs CUDA on this torch")
     assert jobs.run(jobs.forked(text)).verdict == ("divergent-branch", [1], marked_line(text))
 
 

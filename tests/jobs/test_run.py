@@ -6,6 +6,7 @@ import pty
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -87,6 +88,36 @@ def test_sigterm_is_passed_on_and_leaves_a_verdict(jobs):
     result = jobs.finish(process)
     assert (result.error["kind"], result.report["outcome"]) == ("stuck-in-code", "failed")
     assert result.status == result.report["job_status"] != 0
+
+
+def test_on_hang_runs_once_outlives_the_job_and_its_failure_is_told(jobs):
+    command = 'until grep -q ended "$WHYHANG_REPORT"; do sleep 0.1; done; echo >> alerts; exit 9'
+    result = jobs.run(jobs.forked(script(PARTING)), "--on-hang", command)
+    assert (result.status, (jobs.folder / "alerts").read_text()) == (3, "\n")
+    assert "--on-hang command failed with status 9" in result.stderr
+    (place,) = result.error["whereabouts"]
+    assert f"where: rank 1 is pid {place['pid']} on {socket.gethostname()}" in result.stderr
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "forked"])
+def test_a_port_that_another_process_holds_is_named(jobs, launcher):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = jobs.env["MASTER_PORT"] = str(taken.getsockname()[1])
+        flags = [f"--master-port={port}"] * (launcher == "torchrun")
+        result = jobs.run(getattr(jobs, launcher)(script(""), 2, *flags), "--timeout=5")
+    assert (result.error["kind"], result.error["blame"]) == ("rendezvous", "launch")
+    assert result.error["summary"].startswith(f"port {port} on ")
+
+
+def test_a_lock_left_by_a_killed_build_is_named_with_its_cure(jobs):
+    text = script("""
+    from torch.utils.cpp_extension import load_inline
+    load_inline("operator", "", build_directory=".")  # cause
+    """)
+    jobs.write("", "lock")
+    result = jobs.run(jobs.forked(text), "--timeout=3")
+    assert result.verdict == ("stuck-in-code", [0, 1], marked_line(text))
+    assert (result.error["blame"], "-name lock -delete" in result.error["fix"]) == ("launch", True)
 
 
 def test_a_restart_gets_over_a_deadlock_which_becomes_a_warning(jobs):

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,6 +63,11 @@ def marked_line(text, mark="# cause"):
 def gpus():
     count = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
     return int(subprocess.check_output([PYTHON, "-c", count])) if shutil.which("nvidia-smi") else 0
+
+
+def torch_release():
+    code = "from importlib.metadata import version; print(version('torch'))"
+    return tuple(map(int, subprocess.check_output([PYTHON, "-c", code]).split(b".")[:2]))
 
 
 def free_port():
@@ -216,3 +222,11 @@ def read_until(stream, text):
         if text in line:
             return seen
     raise AssertionError(f"{text!r} never came in:\n{seen}")
+
+
+def wait_until(has_happened):
+    """For an event that gives no signal."""
+    deadline = time.monotonic() + LIMIT
+    while not has_happened():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)

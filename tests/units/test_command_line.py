@@ -32,6 +32,10 @@ def whyhang(*words, cwd):
         (["run", "--out", "/proc/run", "--", "true"], "cannot write to /proc/run"),
         (["run", "--nonsense", "--", "true"], "--nonsense"),
         (["nonsense"], "nonsense"),
+        (["doctor", "--python", "nowhere"], "not a program"),
+        (["doctor", "--python", "true"], "cannot use torch"),
+        (["doctor", "--nnodes=2"], "--master-addr"),
+        (["doctor", "--node-rank=1"], "below --nnodes"),
     ],
 )
 def test_bad_usage_gets_one_line_and_leaves_nothing_behind(tmp_path, words, said):
@@ -55,6 +59,25 @@ def test_a_finished_run_is_never_overwritten(tmp_path):
     assert "already holds a run" in result.stderr
     assert (tmp_path / "out" / "report.json").read_bytes() == before
     assert not (tmp_path / "started").exists()
+
+
+def test_a_killed_run_is_never_overwritten(jobs):
+    process = jobs.start(["sh", "-c", "echo ready; exec cat"], stdin=subprocess.PIPE)
+    read_until(process.stdout, "ready")
+    process.kill()
+    jobs.finish(process)
+    assert (
+        "already holds a run" in whyhang("run", "--out", jobs.out, "true", cwd=jobs.folder).stderr
+    )
+
+
+def test_the_tasks_of_a_slurm_step_agree_on_a_folder_for_each_job_and_each_requeue(jobs):
+    jobs.env |= {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    for restarts, task in ("00", "00", "01", "01", "11", "10"):
+        jobs.env |= {"SLURM_RESTART_COUNT": restarts, "SLURM_PROCID": task}
+        assert jobs.bare([*WHYHANG, "run", "true"]).returncode == 0
+    folders = {each.name: len([*each.glob("nodes/*.card")]) for each in jobs.folder.glob("*/*")}
+    assert folders == {"slurm-7.0": 2, "slurm-7.0-2": 2, "slurm-7.0-restart-1": 2}
 
 
 def test_each_run_gets_its_own_default_folder(tmp_path):

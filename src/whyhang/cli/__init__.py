@@ -8,6 +8,7 @@ import click
 from whyhang.cli.attach import attach
 from whyhang.cli.check import check
 from whyhang.cli.demo import demo
+from whyhang.cli.doctor import doctor
 from whyhang.cli.explain import explain
 from whyhang.cli.output import warn
 from whyhang.cli.run import run
@@ -30,6 +31,7 @@ whyhang.add_command(run)
 whyhang.add_command(attach)
 whyhang.add_command(explain)
 whyhang.add_command(check)
+whyhang.add_command(doctor)
 whyhang.add_command(demo)
 
 

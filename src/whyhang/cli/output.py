@@ -21,8 +21,6 @@ def format_option(*others: str) -> Callable[[_Command], _Command]:
 
 def show(report: Report, form: str, if_nothing: str) -> int:
     """Prints the report, and returns the exit status."""
-    from whyhang.model.finding import FOUND
-
     if form == "json":
         from whyhang.report import json
 
@@ -39,6 +37,12 @@ def show(report: Report, form: str, if_nothing: str) -> int:
             terminal.show(finding)
         if not report.findings:
             terminal.say(if_nothing)
+    return status(report)
+
+
+def status(report: Report) -> int:
+    from whyhang.model.finding import FOUND
+
     return FOUND if report.has_error else 0
 
 

@@ -40,13 +40,27 @@ def _seconds(context: click.Context, parameter: click.Parameter, given: str | No
 )
 @click.option("--keep", is_flag=True, help="Report a hang, but leave the job for a debugger.")
 @click.option(
+    "--on-hang",
+    metavar="COMMAND",
+    help="Run this shell command once, on proof or at --timeout, with $WHYHANG_REPORT set.",
+)
+@click.option(
     "--out",
     metavar="DIR",
     type=click.Path(path_type=Path, readable=False),
-    help="Where report.json goes.  [default: a new folder in ./whyhang-runs]",
+    help=(
+        "Where report.json goes; the same for all nodes of a job.  [default: a new folder in "
+        "./whyhang-runs]"
+    ),
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-def run(timeout: float | None, keep: bool, out: Path | None, command: tuple[str, ...]) -> int:
+def run(
+    timeout: float | None,
+    keep: bool,
+    on_hang: str | None,
+    out: Path | None,
+    command: tuple[str, ...],
+) -> int:
     """Run a job as it is, and explain it if it hangs.
 
     A deadlock that can be proven is reported and ended within seconds. Any other silence is
@@ -64,11 +78,16 @@ def run(timeout: float | None, keep: bool, out: Path | None, command: tuple[str,
             "nothing to run; put the job's command after `--`, as in `whyhang run -- torchrun "
             "train.py`"
         )
-    return watch_command(command, out, timeout=timeout, keep=keep)[1]
+    return watch_command(command, out, timeout=timeout, keep=keep, on_hang=on_hang)[1]
 
 
 def watch_command(
-    command: Sequence[str], out: Path | None, *, timeout: float | None = None, keep: bool = False
+    command: Sequence[str],
+    out: Path | None,
+    *,
+    timeout: float | None = None,
+    keep: bool = False,
+    on_hang: str | None = None,
 ) -> tuple[Report, int]:
     if sys.platform != "linux":
         raise click.UsageError(
@@ -78,16 +97,16 @@ def watch_command(
         raise click.UsageError(_why_not_runnable(command[0]))
 
     # Imported late, so that --help is quick and other systems get the line above.
-    from whyhang.watcher.lookout import Options
+    from whyhang.watcher.options import Options
     from whyhang.watcher.run_folder import RunFolder, UnusableFolder
     from whyhang.watcher.wrapping import Wrapping
 
     try:
-        folder = RunFolder(out)
+        folder = RunFolder(out, command)
     except UnusableFolder as error:
         raise click.UsageError(str(error)) from error
     try:
-        watch = Wrapping(command, folder, Options(timeout, keep))
+        watch = Wrapping(command, folder, Options(timeout, keep, on_hang=on_hang))
     except OSError as error:
         folder.abandon()
         hint = (

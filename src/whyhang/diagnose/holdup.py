@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from whyhang.diagnose import describe
 from whyhang.diagnose.job import Job
 from whyhang.model.code import below_user, passes_through, user_frame
-from whyhang.model.finding import Edit, Excerpt
+from whyhang.model.finding import Blame, Edit, Excerpt
 from whyhang.model.process import Activity, Process, Raised, Thread
 from whyhang.source import edits, locks, showing
 
@@ -54,6 +54,7 @@ class Lead:
     why: str = ""
     excerpts: tuple[Excerpt, ...] = ()
     edits: tuple[Edit, ...] = ()
+    blame: Blame = Blame.CODE
 
 
 def doing(process: Process, thread: Thread) -> str:
@@ -65,9 +66,23 @@ def doing(process: Process, thread: Thread) -> str:
 
 def lead(job: Job, process: Process, thread: Thread) -> Lead:
     return (
-        _kept_lock(job, thread)
+        _stale_build_lock(thread)
+        or _kept_lock(job, thread)
         or _dead_helper(job, process, thread)
         or Lead(_FIXES[thread.activity])
+    )
+
+
+def _stale_build_lock(thread: Thread) -> Lead | None:
+    if not passes_through(thread.stack, "torch/utils/file_baton.py", "wait"):
+        return None
+    return Lead(
+        fix="unless a compiler is at work, delete the file `lock` in the extension's build folder. "
+        "Without a `build_directory`, this does it:\n"
+        '    find "${TORCH_EXTENSIONS_DIR:-$HOME/.cache/torch_extensions}" -name lock -delete',
+        why="it waits for another process to build a C++ extension. A build that is killed leaves "
+        "its lock behind, and every later one waits for ever",
+        blame=Blame.LAUNCH,
     )
 
 
@@ -100,9 +115,7 @@ def _dead_helper(job: Job, process: Process, thread: Thread) -> Lead | None:
     """A thread, task or process that should have answered, and died instead."""
     if thread.activity not in (Activity.LOCK, Activity.CHANNEL, Activity.SLEEPING):
         return None
-    relatives = [
-        p for p in job.snapshot.others if p.pid == process.parent or p.parent == process.pid
-    ]
+    relatives = [p for p in job.snapshot.others if process.is_child_of(p) or p.is_child_of(process)]
     deaths = [
         (error, owner)
         for owner in (process, *relatives)

@@ -147,8 +147,15 @@ class Job:
         return last if last and last.state is State.ENTERED else None
 
     def descendants(self, number: int) -> list[Process]:
-        pid = self.ranks[number].process.pid
-        return [other for other in self.snapshot.others if pid in (other.parent, *other.ancestors)]
+        process = self.ranks[number].process
+        return [other for other in self._others_on.get(process.host, ()) if other.is_below(process)]
+
+    @cached_property
+    def _others_on(self) -> dict[str, list[Process]]:
+        found: dict[str, list[Process]] = {}
+        for other in self.snapshot.others:
+            found.setdefault(other.host, []).append(other)
+        return found
 
     def locate(self, stack: Stack, inside: str = "") -> Path:
         if (stack, inside) not in self._paths:

@@ -20,7 +20,7 @@ def find(snapshot: Snapshot, world: World) -> list[Rank]:
     siblings = [
         other
         for other in snapshot.others
-        if other.parent == model.parent
+        if (other.parent == model.parent or other.host != model.host)
         and other.settings.get("MASTER_PORT") == model.settings.get("MASTER_PORT")
     ]
     found = {

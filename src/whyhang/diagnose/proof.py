@@ -24,9 +24,12 @@ def deadlocked(ranks: Mapping[int, Rank], waits: Mapping[int, Wait]) -> frozense
         return frozenset()  # a CUDA graph may have made the calls that seem to be missing
     gone = {number for number, rank in ranks.items() if _will_never_call(rank)}
     stuck = {number for number, wait in waits.items() if _is_blocked(ranks[number], wait)} - gone
-    while released := {number for number in stuck if not waits[number].needs <= stuck | gone}:
-        stuck -= released
-    return frozenset(stuck)
+    while True:
+        hopeless = stuck | gone
+        hopeful = {needs for needs in {waits[n].needs for n in stuck} if not needs <= hopeless}
+        if not hopeful:
+            return frozenset(stuck)
+        stuck = {number for number in stuck if waits[number].needs not in hopeful}
 
 
 def is_debugged(process: Process) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import complaints, describe
+from whyhang.diagnose import complaints, describe, machines
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import (
     collective_mismatch,
@@ -14,6 +14,8 @@ from whyhang.diagnose.causes import (
     fork_unsafe,
     inconclusive,
     join_misuse,
+    launch_settings,
+    lost_node,
     model_mismatch,
     network,
     not_watched,
@@ -36,6 +38,7 @@ from whyhang.model.snapshot import Condition, Snapshot, Witness, World
 
 # A cause comes before the causes that its effects look like.
 CAUSES = (
+    lost_node,
     model_mismatch,
     join_misuse,
     swallowed_exception,
@@ -45,6 +48,7 @@ CAUSES = (
     steered_framework,
     collective_mismatch,
     device_mismatch,
+    launch_settings,
     straggler,
     rank_died,
     wait_cycle,
@@ -52,15 +56,16 @@ CAUSES = (
     dataloader_stall,
     exit_hang,
     device_stall,
-    stuck_in_code,
-    rendezvous,
     split_stacks,
     transport,
     network,
+    stuck_in_code,
+    rendezvous,
     inconclusive,
 )
 _SEEN_IN = {
     Witness.JOURNALS: "the run was killed before its verdict, so this rests on its journals alone",
+    Witness.NODES: "each node was read at a moment of its own",
     Witness.RECORDS: "this is inferred from the logs or dumps",
     Witness.STACKS: "this is inferred from the stacks, which show no history",
 }
@@ -74,17 +79,24 @@ def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     if root is not None and root.kind is Kind.INCONCLUSIVE:
         root = complaints.last_resort(job) or root
     found = (
-        root and _with_basis(job, root),
+        root and _with_machines(job, _with_basis(job, root)),
         unsynced_gradients.find(job),
         not_watched.find_for_world(world) if world.witness.has_history else None,
     )
     return [_placed(job, finding) for finding in found if finding]
 
 
+def _with_machines(job: Case, finding: Finding) -> Finding:
+    links = () if finding.proven else machines.link_notes(job)
+    notes = (*finding.evidence.notes, *links, *machines.differences(job))
+    return replace(finding, evidence=replace(finding.evidence, notes=notes))
+
+
 def _placed(job: Case, finding: Finding) -> Finding:
     return replace(
         finding,
         world=job.world.index,
+        whereabouts=machines.whereabouts(job, finding.culprits),
         cause=describe.relative(job, finding.cause),
         edits=tuple(replace(edit, file=describe.file(job, edit.file)) for edit in finding.edits),
     )
@@ -118,7 +130,7 @@ def _at_second_hand(job: Case, finding: Finding) -> Finding:
 
 
 def _proof(job: Case) -> str:
-    if job.deadlocked and job.is_stalled:
+    if job.deadlocked and job.is_stalled and job.world.witness is Witness.PROBE:
         blocked = words.ranks_do(job.deadlocked, "is", "are")
         reason = "in calls that cannot pair" if job.mismatch else "on each other"
         if not job.mismatch and any(
@@ -130,4 +142,5 @@ def _proof(job: Case) -> str:
         return ""
     if job.world.condition in (Condition.RUNNING, Condition.FINISHED):
         return "calls that do not match were paired and completed, so their results are wrong"
-    return "" if job.is_stalled else "the ranks made calls that cannot pair"
+    is_live = job.is_stalled and job.world.witness is not Witness.NODES
+    return "" if is_live else "the ranks made calls that cannot pair"

@@ -34,6 +34,13 @@ def status(pid: int) -> Status:
     return Status(False, int(fields[19]), os.waitstatus_to_exitcode(int(fields[49]) & 0xFFFF))
 
 
+def system() -> str:
+    """The same for two processes if they agree on what a pid means."""
+    return (
+        f"{_read('/proc/sys/kernel/random/boot_id').strip()} {os.stat('/proc/self/ns/pid').st_ino}"
+    )
+
+
 def thread_ids(pid: int) -> list[int]:
     return sorted(int(task.name) for task in Path(f"/proc/{pid}/task").glob("[0-9]*"))
 

@@ -75,6 +75,21 @@ class Rendezvous:
         return any(seat.is_current for seat in self.seats)
 
     @property
+    def is_partial(self) -> bool:
+        """Its other ranks are on other nodes, or have yet to come."""
+        return len(self.seats) < self.size
+
+    @property
+    def has_called(self) -> bool:
+        return any(seat.membership.lanes for seat in self.seats)
+
+    @property
+    def calls_among_all(self) -> int:
+        counts = self.seats[0].member.journal.counts(self.seats[0].membership)
+        everyones = (lane for lane in counts if len(lane.members) == self.size)
+        return sum(counts[lane] or 0 for lane in everyones if not lane.is_pairwise)
+
+    @property
     def pids(self) -> list[int]:
         return [seat.member.pid for seat in self.seats if seat.is_current]
 

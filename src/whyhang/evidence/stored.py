@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
+from whyhang.evidence.nodes.board import Board
+from whyhang.evidence.nodes.merging import merge
 from whyhang.evidence.records.testimony import Unreadable
 from whyhang.evidence.roster import Rendezvous, Roster
 from whyhang.evidence.sources import Sources
@@ -44,6 +47,27 @@ def journals_in(folder: Path) -> Snapshot:
     modules = {name: file for journal in journals for name, file in journal.modules.items()}
     worlds = tuple(map(_world, roster.worlds))
     return Snapshot(worlds, sources=sources.texts, modules=modules, folder=os.getcwd())
+
+
+def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
+    """The views of a job's nodes, unless they were merged while it ran."""
+    boards = [Board(folder) for folder in folders]
+    agendas = [board.agenda() for board in boards]
+    if any(a.report or any(ruling.findings for ruling in a.rulings) for a in agendas):
+        return None
+    views = [view for board in boards for name in board.names() if (view := board.view(name))]
+    if len(views) < 2:
+        return None
+    try:
+        merged = merge(views, lambda checksum: max(board.text_of(checksum) for board in boards))
+    except (IndexError, ValueError, msgspec.DecodeError):
+        return None  # corrupt, so each folder is read by itself
+    is_shared = len(boards) == 1  # and then its last question may be long past
+    worlds = tuple(
+        msgspec.structs.replace(world, witness=Witness.JOURNALS if is_shared else Witness.NODES)
+        for world in merged.snapshot.worlds
+    )
+    return msgspec.structs.replace(merged.snapshot, worlds=worlds)
 
 
 def _changed_at(file: str) -> float:

@@ -91,6 +91,13 @@ class Edit(Struct, frozen=True):
     new: tuple[str, ...]
 
 
+class Whereabouts(Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int | None
+    gpu: str | None  # the machine's own index or UUID, not the process's
+
+
 class Finding(Struct, frozen=True, kw_only=True):
     kind: Kind
     severity: Severity = Severity.ERROR
@@ -98,6 +105,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     proven: bool = False
     world: int = 0
     culprits: tuple[int, ...] = ()
+    whereabouts: tuple[Whereabouts, ...] = ()  # of the culprits
     cause: Span | None = None
     summary: str
     fix: str  # prose; lines that begin with four spaces are code
@@ -125,3 +133,19 @@ class Report(Struct, frozen=True, kw_only=True):
     @property
     def has_error(self) -> bool:
         return any(finding.severity is Severity.ERROR for finding in self.findings)
+
+
+class Tried(Struct, frozen=True):
+    backend: str
+    setting: str  # as a shell reads it; empty for the machine as it is
+    passed: bool
+    failure: str
+    bandwidth: float  # bytes a second
+
+
+class Checkup(Report, frozen=True, kw_only=True):
+    """The report of `doctor`."""
+
+    machines: tuple[str, ...]
+    trials: tuple[Tried, ...]
+    untried: str = ""

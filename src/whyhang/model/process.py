@@ -58,6 +58,14 @@ class Fork(Struct, frozen=True):
     lost_threads: tuple[Stack, ...] = ()  # the parent's other threads, which a child does not get
 
 
+class Link(Struct, frozen=True):
+    """A TCP connection on which the kernel keeps sending, and nothing comes back."""
+
+    address: str
+    port: int
+    was_open: bool
+
+
 class Process(Struct, frozen=True):
     pid: int
     parent: int = 0
@@ -65,6 +73,7 @@ class Process(Struct, frozen=True):
     host: str = ""
     python: str = ""
     torch: str = ""
+    nccl: str = ""
     settings: dict[str, str] = {}  # environment variables and launcher flags from an allow-list
     notebook: bool = False
     fork: Fork | None = None
@@ -77,6 +86,13 @@ class Process(Struct, frozen=True):
     answered: bool = False  # so `threads` is all of its Python threads
     keeps_gil: bool = False
     fault_tolerant: bool = False
+    dead_links: tuple[Link, ...] = ()
+
+    def is_child_of(self, other: "Process") -> bool:
+        return (self.host, self.parent) == (other.host, other.pid)
+
+    def is_below(self, other: "Process") -> bool:
+        return self.host == other.host and other.pid in (self.parent, *self.ancestors)
 
     @property
     def main_thread(self) -> Thread | None:

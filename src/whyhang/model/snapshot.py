@@ -41,12 +41,13 @@ class Witness(str, Enum):
 
     PROBE = "probe"
     JOURNALS = "journals"  # the probe's, left by a run that was killed
+    NODES = "nodes"  # the probe's, but each node was read at a moment of its own
     RECORDS = "records"  # logs and dumps: the unfinished calls by number, and no history
     STACKS = "stacks"  # where each rank is now, and not even in which group
 
     @property
     def has_history(self) -> bool:
-        return self in (Witness.PROBE, Witness.JOURNALS)
+        return self in (Witness.PROBE, Witness.JOURNALS, Witness.NODES)
 
 
 class Topic(str, Enum):
@@ -73,6 +74,14 @@ class Complaint(Struct, frozen=True):
     is_early: bool = True  # no timeout came before it, of which it might be an effect
 
 
+class Host(Struct, frozen=True):
+    name: str
+    addresses: tuple[str, ...] = ()  # but for loopback
+    driver: str = ""  # NVIDIA's
+    loopback_names: tuple[str, ...] = ()  # of its own name and the master's, those that lead there
+    taken_ports: tuple[int, ...] = ()  # on which processes outside the job listen
+
+
 class World(Struct, frozen=True):
     """The ranks of one rendezvous. A sweep or a restart makes several, which are judged apart."""
 
@@ -86,6 +95,7 @@ class World(Struct, frozen=True):
     is_excerpt: bool = False  # ranks have been left out, so their silence means nothing
     size_is_known: bool = True  # else there may be more ranks than `size`
     complaints: tuple[Complaint, ...] = ()
+    lost: dict[int, str] = {}  # the host of each rank whose whyhang has stopped answering
 
 
 class Snapshot(Struct, frozen=True):
@@ -97,3 +107,4 @@ class Snapshot(Struct, frozen=True):
     program: str = ""  # the name of the command that started the job
     folder: str = ""  # paths are shown relative to this
     cells: dict[str, str] = {}  # a notebook's, oldest first: by file, what its front end calls each
+    hosts: tuple[Host, ...] = ()

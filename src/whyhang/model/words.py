@@ -37,3 +37,7 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     if len(every) > most:
         return f"{', '.join(every[:most])} and {len(every) - most} more"
     return " and ".join(filter(None, (", ".join(every[:-1]), *every[-1:])))
+
+
+def bandwidth(bytes_a_second: float) -> str:
+    return f"{bytes_a_second / 1e9:.3g} GB/s"

@@ -12,18 +12,31 @@ from . import stacks
 Fork = tuple[list[stacks.Place], list[list[stacks.Place]]]  # where it was, and the other threads
 
 _VARIABLES = (
-    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_PORT", "CUDA_VISIBLE_DEVICES",
-    "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE", "SLURM_TRES_BIND",
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR",
+    "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME",
+    "NCCL_HOSTID", "NCCL_MULTI_RANK_GPU_ENABLE", "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL",
+    "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE", "NCCL_NET", "NCCL_ALGO", "NCCL_PROTO",
+    "NCCL_NVLS_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_BUFFSIZE", "SLURM_TRES_BIND", "SLURM_JOB_ID",
+    "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_NNODES", "TORCHELASTIC_RESTART_COUNT",
 )  # fmt: skip
-_LAUNCHER_FLAG = re.compile(
+_NUMBER_FLAG = re.compile(
     r"--(nnodes|nproc[-_]per[-_]node|node[-_]rank|master[-_]port)[= ]([\d:]+)(?= |$)"
 )
+_ADDRESS_FLAG = re.compile(r"--(master[-_]addr|rdzv[-_]endpoint)[= ]([\w.:\[\]-]+)(?= |$)")
 
 
 def settings(command: Iterable[object], environment: Mapping[str, str]) -> dict[str, str]:
-    flags = _LAUNCHER_FLAG.findall(" ".join(map(str, command)))
+    line = " ".join(map(str, command))
+    flags = _NUMBER_FLAG.findall(line) + _ADDRESS_FLAG.findall(line)
     variables = {name: environment[name] for name in _VARIABLES if name in environment}
     return variables | {f"--{name.replace('_', '-')}": value for name, value in flags}
+
+
+def _nccl_version() -> str:
+    """A constant of the library. Asking for it does not start CUDA."""
+    read = getattr(sys.modules.get("torch._C"), "_nccl_version", None)
+    number = read() if read else 0
+    return f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}" if number else ""
 
 
 def of_process(fork: Fork | None) -> dict[str, Any]:
@@ -33,6 +46,7 @@ def of_process(fork: Fork | None) -> dict[str, Any]:
         "host": socket.gethostname(),
         "python": sys.version.split()[0],
         "torch": str(getattr(sys.modules.get("torch"), "__version__", "")),
+        "nccl": _nccl_version(),
         "settings": settings(getattr(sys, "argv", ()), os.environ),
         "notebook": "ipykernel.kernelapp" in sys.modules
         and "ipykernel" in getattr(sys, "argv", [""])[0],

@@ -16,6 +16,10 @@ class Tree:
 
     def __init__(self) -> None:
         self._roots = {psutil.Process()}
+        self._spared: int | None = None
+
+    def spare_session(self, session: int) -> None:
+        self._spared = session
 
     def adopt(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
@@ -30,7 +34,13 @@ class Tree:
         if of is not None:
             tops = set(of)
             everyone = {each for each in everyone if tops & {each.pid, *ancestors(each.pid)}}
-        return [each for each in everyone if each.pid != os.getpid() and _lives(each)]
+        job = (each for each in everyone if each.pid != os.getpid() and not self._is_spared(each))
+        return list(filter(_lives, job))
+
+    def _is_spared(self, process: psutil.Process) -> bool:
+        with contextlib.suppress(OSError):
+            return os.getsid(process.pid) == self._spared
+        return False
 
     def end(self, pids: Collection[int] | None = None) -> None:
         """Ends these processes and all below them; without `pids`, the whole job."""

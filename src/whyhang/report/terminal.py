@@ -9,9 +9,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from whyhang.model.finding import Edit, Excerpt, Finding, Severity, Table
+from whyhang.model import words
+from whyhang.model.finding import Checkup, Edit, Excerpt, Finding, Severity, Table
+from whyhang.report import wording
 
 _WIDEST = 100
+_MOST_MACHINES = 8
 _GUTTER = "bold blue"
 _ACCENT = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow"}
 # Control characters, direction overrides and lone surrogates, any of which a file or a path may
@@ -26,6 +29,24 @@ class Terminal:
     def show(self, finding: Finding) -> None:
         width = min(self._console.width, _WIDEST) if self._console.is_terminal else _WIDEST
         self._console.print(Text("\n").join([Text(), *_lines(finding, width), Text()]))
+
+    def show_trials(self, checkup: Checkup) -> None:
+        lines = [Text(printable(f"  {machine}")) for machine in checkup.machines[:_MOST_MACHINES]]
+        if hidden := len(checkup.machines[_MOST_MACHINES:]):
+            lines.append(Text(f"  and {hidden:,} more"))
+        lines.append(Text())
+        names = [
+            f"{each.backend}, {printable(each.setting) or 'as it is'}" for each in checkup.trials
+        ]
+        for name, tried in zip(names, checkup.trials, strict=True):
+            mark = ("passed", "bold green") if tried.passed else ("failed", "bold red")
+            detail = printable(tried.failure) or words.bandwidth(tried.bandwidth)
+            lines.append(
+                Text.assemble("  ", _pad(name, max(map(cell_len, names)) + 3), mark, f"   {detail}")
+            )
+        if checkup.untried:
+            lines += [Text(), Text(printable(f"  {checkup.untried}"))]
+        self._console.print(Text("\n").join([Text(), *lines, *[Text()] * (not checkup.findings)]))
 
     def say(self, message: str) -> None:
         self._console.print(Text.assemble(("whyhang: ", "bold"), printable(message)))
@@ -50,6 +71,7 @@ def _lines(finding: Finding, width: int) -> Iterator[Text]:
         yield from _table(evidence.table, width)
     yield Text()
     yield from _remark("why", evidence.why, "bold cyan", width)
+    yield from _remark("where", wording.whereabouts(finding), "bold", width)
     for note in evidence.notes:
         yield from _remark("note", note, "bold", width)
     yield from _remark("proven" if finding.proven else "not proven", evidence.basis, "bold", width)

@@ -23,7 +23,8 @@ class Ending:
 
     def end(self, world: World, now: float) -> None:
         self.ended.add(world.index)
-        self._tree.end(_pids([world]))
+        if (pids := _pids([world])) or not world.ranks:
+            self._tree.end(pids)
         self._vigil = _Vigil(self._tree, now, None)
 
     def end_unless_busy(self, worlds: list[World], now: float) -> None:

@@ -38,7 +38,9 @@ def explain(found: Sequence[Input | Path], advance: Callable[[int], object]) -> 
     """A run folder knows more than a log, so the logs count only if no folder holds an error."""
     reports: list[Report] = []
     records = reading.read([each for each in found if isinstance(each, Input)], advance)
-    for folder in (each for each in found if isinstance(each, Path)):
+    folders = [each for each in found if isinstance(each, Path)]
+    reports += _of_nodes(folders)
+    for folder in () if reports else folders:
         try:
             reports.append(_of_run(folder))
         except Unreadable as refusal:
@@ -52,6 +54,16 @@ def explain(found: Sequence[Input | Path], advance: Callable[[int], object]) -> 
     ranks = max(report.ranks for report in reports)
     first = reports[0] if len(reports) == 1 else Report(ranks=ranks, outcome=None)
     return Explanation(replace(first, findings=tuple(findings)), records.skipped)
+
+
+def _of_nodes(folders: Sequence[Path]) -> list[Report]:
+    """For nodes that each had a folder of their own, or were killed before they could agree."""
+    snapshot = stored.nodes_in(folders)
+    worlds = snapshot.worlds if snapshot else ()
+    findings = [f for world in worlds if snapshot for f in diagnose(snapshot, world)]
+    findings = list(map(_unless_only_slow, findings)) if len(folders) == 1 else findings
+    ranks = max((len(world.ranks) for world in worlds), default=0)
+    return [Report(ranks=ranks, outcome=None, findings=tuple(findings))] if worlds else []
 
 
 def _of_run(folder: Path) -> Report:

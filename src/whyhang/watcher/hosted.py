@@ -15,7 +15,8 @@ from whyhang.evidence import procfs
 from whyhang.model.finding import Outcome, Report
 from whyhang.probe import layout
 from whyhang.processes.signals import Received
-from whyhang.watcher.lookout import Hang, Options
+from whyhang.watcher.lookout import Hang
+from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder, UnusableFolder
 from whyhang.watcher.watch import Watch
 

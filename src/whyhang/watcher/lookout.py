@@ -15,23 +15,17 @@ from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.roster import Rendezvous
 from whyhang.model import words
 from whyhang.model.snapshot import Condition, World
-from whyhang.watcher.notices import Notices
+from whyhang.watcher import notices
+from whyhang.watcher.nodes.delegate import Delegate
 from whyhang.watcher.observer import GLANCE, Observer
+from whyhang.watcher.options import DEADLOCKED, Options
 from whyhang.watcher.silence import silent_for
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
-NOTICE_AFTER = 60.0
 _FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof has to wait anyway
 _GLANCE_EVERY, _LATER_GLANCE_EVERY, _LATER = 1.1, 2.0, 10.0
 _AUDIT_EVERY = 10.0
 _NOBODY = World(NO_WORLD, 0, (), Condition.STALLED)  # before the first rank, or after the last
-
-
-@dataclass(frozen=True)
-class Options:
-    timeout: float | None = None
-    keep: bool = False
-    notebook: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,13 +34,17 @@ class Hang:
 
     world: World
     reason: str
+    is_joint: bool = False  # judged for all nodes, perhaps by another
 
 
 class Lookout:
-    def __init__(self, observer: Observer, verdicts: Verdicts, options: Options) -> None:
+    def __init__(
+        self, observer: Observer, verdicts: Verdicts, options: Options, delegate: Delegate
+    ) -> None:
+        self._delegate = delegate
         self._observer, self._verdicts, self._options = observer, verdicts, options
         self._roster, self._silence = observer.roster, observer.silence
-        self._notices = Notices(verdicts, NOTICE_AFTER)
+        self._notices = notices.Notices(verdicts)
         self._silent: dict[int, World] = {}  # as last seen
         self._settled: set[int] = set()  # worlds whose verdict is final
         self._next_glance = self._next_audit = 0.0
@@ -84,6 +82,14 @@ class Lookout:
             self._next_audit = now + _AUDIT_EVERY
             for world in self.open_worlds:
                 self._audit(world)
+        for index, ruling in self._delegate.step(now):
+            yield Hang(self._ruled(index), ruling.reason, is_joint=True)
+
+    def _ruled(self, index: int) -> World:
+        if index == NO_WORLD:
+            self._settled.add(index)
+            return _NOBODY
+        return self._settle(self._observer.world(self._roster.worlds[index], latest=GLANCE))
 
     def interrupt(self) -> list[World]:
         """Gives the verdict on each world that was silent when the job was told to stop.
@@ -133,38 +139,51 @@ class Lookout:
 
     def _assess(self, rendezvous: Rendezvous) -> Hang | None:
         job = self._job(self._observer.world(rendezvous, latest=GLANCE))
-        if job.deadlocked:
+        if job.deadlocked and not self._delegate.shares(rendezvous.index):
             # Reading variables takes a moment, so the proof is drawn again from what is true after
             # it.
             self._observer.examine(may_disturb=False)
             job = self._job(self._observer.world(rendezvous))
-            return (
-                Hang(self._settle(job.world), "the ranks are deadlocked")
-                if job.deadlocked
-                else None
-            )
+            return Hang(self._settle(job.world), DEADLOCKED) if job.deadlocked else None
         place = frozenset(rank.events[-1].stack for rank in job.world.ranks if rank.events)
-        return self._assess_silence(job.world, place, silent_for(job))
+        if self._delegate.shares(rendezvous.index):
+            return self._pass_on(job.world, place, max(rank.quiet_for for rank in job.world.ranks))
+        return self._assess_silence(job.world, place, silent_for(job), notices.after(job))
 
     def _assess_job(self) -> Hang | None:
-        return self._assess_silence(_NOBODY, (), self._silence.of_job)
+        if self._delegate.shares(NO_WORLD):
+            return self._pass_on(_NOBODY, (), self._silence.of_job)
+        return self._assess_silence(_NOBODY, (), self._silence.of_job, notices.AFTER)
 
-    def _assess_silence(self, world: World, place: Hashable, seconds: float) -> Hang | None:
+    def _remember(self, world: World, seconds: float) -> None:
         self._silent.pop(world.index, None)
         if seconds >= SETTLED and (world.ranks or self._observer.saw_torch):
             self._silent[world.index] = world
+
+    def _pass_on(self, world: World, place: Hashable, seconds: float) -> Hang | None:
+        """One node's silence is for the chair to weigh."""
+        self._notices.withdraw(world.index)
+        self._remember(world, seconds)
+        self._delegate.note_silence(world.index, place, seconds)
+        return None
+
+    def _assess_silence(
+        self, world: World, place: Hashable, seconds: float, notice_after: float
+    ) -> Hang | None:
+        self._remember(world, seconds)
         timeout = self._options.timeout
         if timeout is not None and seconds >= timeout and self._observer.sees_everything():
             examined = self._examined(world, may_disturb=self.may_end)
             if examined is not None:
                 return Hang(self._settle(examined), f"no progress for {words.duration(seconds)}")
-        elif self._notices.is_due(world.index, place, seconds):
+        elif self._notices.is_due(world.index, place, seconds, notice_after):
             examined = self._examined(world, may_disturb=False)
             if examined is not None:
                 self._notices.post(world.index, place, seconds)
                 self._record(examined)
                 if self._verdicts.show():
-                    self._verdicts.say(self._left_running())
+                    sees_everything = self._observer.sees_everything()
+                    self._verdicts.say(self._options.left_running(sees_everything=sees_everything))
         return None
 
     def _examined(self, world: World, *, may_disturb: bool) -> World | None:
@@ -178,16 +197,9 @@ class Lookout:
         moved = silent_for(self._job(now)) < silent_for(self._job(world))
         return None if moved else now
 
-    def _left_running(self) -> str:
-        if self._options.timeout is None:
-            return "the job is left running; Ctrl-C ends it, and so would --timeout"
-        if not self._observer.sees_everything():
-            return "the job is left running despite --timeout, since its progress cannot be seen"
-        return "the job is left running until --timeout"
-
     def _audit(self, rendezvous: Rendezvous) -> None:
         """Calls that did not match may complete anyway. That is reported, and ends nothing."""
-        if not self._verdicts.has_error(rendezvous.index):
+        if not rendezvous.is_partial and not self._verdicts.has_error(rendezvous.index):
             job = self._job(self._observer.world(rendezvous, Condition.RUNNING, GLANCE))
             has_news = job.mismatch or any(rank.process.unsynced for rank in job.ranks.values())
             if has_news and (job.mismatch or not self._verdicts.of(rendezvous.index)):
@@ -197,11 +209,14 @@ class Lookout:
     def _settle(self, world: World) -> World:
         self._settled.add(world.index)
         self._silent.pop(world.index, None)
+        self._silence.progress()
+        self._delegate.keep(world)
+        if world is not _NOBODY and self._delegate.shares(world.index, look_now=True):
+            return world
         noticed = self._verdicts.of(world.index) if self._notices.supersede(world.index) else []
         self._record(world)
         if noticed and not self._verdicts.has_error(world.index):
             self._verdicts.record(world.index, noticed)  # the crash has wiped out the evidence
-        self._silence.progress()
         return world
 
     def _record(self, world: World) -> None:
@@ -211,16 +226,18 @@ class Lookout:
         last = len(self._roster.worlds) - 1
         if world is _NOBODY and last >= 0 and self._verdicts.has_error(last):
             return  # a launcher that lingers after that is only its effect
-        snapshot = self._observer.full_snapshot(world)
+        snapshot = self._observer.full_snapshot([world])
         findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
         shown = {excerpt.file for finding in findings for excerpt in finding.evidence.excerpts}
         files = {os.path.join(snapshot.folder, name) for name in shown}
         files |= {file for file, label in snapshot.cells.items() if label in shown}
         quoted = {file: snapshot.sources[file] for file in files & snapshot.sources.keys()}
         self._verdicts.record(world.index, findings, quoted)
+        self._delegate.leave_for_explain(world)
 
     def _record_unwatched(self) -> None:
-        snapshot = self._observer.snapshot([])
-        self._verdicts.record(
-            NO_WORLD, [not_watched.find_for_job(snapshot, saw_torch=self._observer.saw_torch)]
-        )
+        """Unless a launcher has failed in a way that explains why there is no rank."""
+        snapshot = self._observer.full_snapshot([])
+        found = diagnose(snapshot, World(0, 0, (), Condition.CRASHED))
+        unwatched = not_watched.find_for_job(snapshot, saw_torch=self._observer.saw_torch)
+        self._verdicts.record(NO_WORLD, found or [unwatched])

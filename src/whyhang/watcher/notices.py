@@ -3,11 +3,34 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from whyhang.diagnose.causes.network import agreed_call
+from whyhang.diagnose.causes.transport import first_call
+from whyhang.diagnose.job import Job
 from whyhang.model import words
 from whyhang.model.finding import Finding
 from whyhang.watcher.verdicts import Verdicts
 
+AFTER = 60.0
+SOONEST = 45.0  # for ranks that agree, so that they are told within the minute
 _FAR_LONGER = 3
+
+
+def after(job: Job) -> float:
+    has_time = min((rank.quiet_for for rank in job.ranks.values()), default=0.0) >= SOONEST
+    return min(SOONEST, AFTER) if has_time and (agreed_call(job) or first_call(job)) else AFTER
+
+
+class Longest:
+    """A wait that has once ended by itself is announced again only when it lasts far longer."""
+
+    def __init__(self) -> None:
+        self._by_place: dict[Hashable, float] = {}
+
+    def note(self, place: Hashable, lasted: float) -> None:
+        self._by_place[place] = max(lasted, self._by_place.get(place, 0.0))
+
+    def is_outlasted(self, place: Hashable, seconds: float, least: float) -> bool:
+        return seconds >= max(least, _FAR_LONGER * self._by_place.get(place, 0.0))
 
 
 @dataclass
@@ -18,23 +41,22 @@ class _Notice:
 
 
 class Notices:
-    def __init__(self, verdicts: Verdicts, after: float) -> None:
-        self._verdicts, self._after = verdicts, after
+    def __init__(self, verdicts: Verdicts) -> None:
+        self._verdicts = verdicts
         self._standing: dict[int, _Notice] = {}
-        self._longest: dict[Hashable, float] = {}
+        self._longest = Longest()
 
     @property
     def worlds(self) -> list[int]:
         return list(self._standing)
 
-    def is_due(self, world: int, place: Hashable, seconds: float) -> bool:
-        """A wait that has once ended by itself is announced again only when it lasts far longer."""
+    def is_due(self, world: int, place: Hashable, seconds: float, least: float) -> bool:
         if notice := self._standing.get(world):
             if seconds >= notice.lasted:
                 notice.lasted = seconds
                 return False
             self.withdraw(world)
-        return seconds >= max(self._after, _FAR_LONGER * self._longest.get(place, 0.0))
+        return self._longest.is_outlasted(place, seconds, least)
 
     def post(self, world: int, place: Hashable, seconds: float) -> None:
         """To be called before the diagnosis is recorded."""
@@ -42,7 +64,7 @@ class Notices:
 
     def withdraw(self, world: int) -> None:
         if notice := self._standing.pop(world, None):
-            self._longest[notice.place] = max(notice.lasted, self._longest.get(notice.place, 0.0))
+            self._longest.note(notice.place, notice.lasted)
             self._verdicts.record(world, notice.displaced)
             lasted = words.duration(notice.lasted)
             self._verdicts.say(

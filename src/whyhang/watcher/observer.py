@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from whyhang.diagnose.proof import is_debugged
-from whyhang.evidence import live, procfs
+from whyhang.evidence import live, network, procfs
 from whyhang.evidence.roster import Rendezvous, Roster, Seat
 from whyhang.evidence.sources import Sources
+from whyhang.model import launch
 from whyhang.model.code import user_frame
 from whyhang.model.process import Process
-from whyhang.model.snapshot import Condition, Rank, Snapshot, World
+from whyhang.model.snapshot import Condition, Host, Rank, Snapshot, World
 from whyhang.probe import layout
 from whyhang.processes.tree import Tree, ancestors
 from whyhang.watcher.sightings import Sightings
@@ -33,6 +34,7 @@ class Observer:
         self._sightings = Sightings(self._probes, self.roster, self.tree)
         self._libraries: dict[str, str] = {}
         self._program, self._folder = program, os.getcwd()
+        self._host = network.this_host()
 
     def close(self) -> None:
         self._probes.close()
@@ -163,15 +165,15 @@ class Observer:
             self._program,
             self._folder,
             self.cells,
+            (self._host,),
         )
 
-    def full_snapshot(self, world: World) -> Snapshot:
-        """With the worlds beside it, and the source of the frameworks on its stacks."""
-        frames = {
-            frame
-            for stack in {e.stack for rank in world.ranks for e in rank.events}
-            for frame in stack
-        }
+    def full_snapshot(self, worlds: Sequence[World]) -> Snapshot:
+        """With the worlds beside them, the machine, and the source of the frameworks on their
+        stacks.
+        """
+        stacks = {event.stack for world in worlds for rank in world.ranks for event in rank.events}
+        frames = {frame for stack in stacks for frame in stack}
         self._libraries |= {
             frame.file: frame.library for frame in frames if frame.library and frame.is_in_framework
         }
@@ -179,9 +181,24 @@ class Observer:
         beside = [
             self.world(each, latest=1)
             for each in self.roster.live_worlds
-            if each.index != world.index
+            if each.index not in {world.index for world in worlds}
         ]
-        return self.snapshot([world, *beside])
+        snapshot = self.snapshot([*worlds, *beside])
+        has_formed = self.roster.worlds and self.roster.worlds[-1].has_called
+        return snapshot if has_formed else replace(snapshot, hosts=(self._surveyed_host(),))
+
+    def _surveyed_host(self) -> Host:
+        """With what can keep a group from forming."""
+        masters = {launch.master(member.process().settings) for member in self.roster.members}
+        named = (world.address.removeprefix("port ") for world in self.roster.worlds)
+        ports = {port for _, port in masters} | {int(each) for each in named if each.isdecimal()}
+        names = filter(None, {self._host.name, *(name for name, _ in masters)})
+        own = {process.pid for process in self.tree.descendants()}
+        return replace(
+            self._host,
+            loopback_names=network.leading_to_loopback(names) if masters else (),
+            taken_ports=network.taken_ports(ports, own) if ports else (),
+        )
 
 
 def _is_between_cells(process: Process) -> bool:

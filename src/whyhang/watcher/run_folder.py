@@ -1,18 +1,29 @@
-"""The folder of one run: its report, its journals, and the source that the report refers to."""
+"""The folder of one run, which all nodes of a job may share, and this node's place in it."""
 
 import contextlib
 import itertools
 import os
+import re
 import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
+import psutil
 
+from whyhang.evidence import network, procfs
+from whyhang.evidence.nodes.board import Board, write_whole
+from whyhang.evidence.nodes.views import Card
+from whyhang.model import launch
 from whyhang.model.finding import Report
+from whyhang.probe import identity
 from whyhang.report import json
 
 DEFAULT_PARENT = Path("whyhang-runs")
+_REMOTE = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|weka|panfs|fuse|9p|virtiofs|dvs")
 
 
 class UnusableFolder(Exception):
@@ -20,23 +31,27 @@ class UnusableFolder(Exception):
 
 
 class RunFolder:
-    def __init__(self, out: Path | None) -> None:
-        """Claims the folder, which is made private to its owner if it is new."""
+    def __init__(self, out: Path | None, command: Sequence[str] = ()) -> None:
+        """Claims the folder or joins the run that is under way in it. A new one is private."""
         wanted = (out or DEFAULT_PARENT).absolute()
         self._made = [each for each in (wanted, *wanted.parents) if not os.path.exists(each)]
+        step, pid = _step(), os.getpid()
+        self.card = Card(
+            network.this_host(), procfs.system(), pid, procfs.status(pid).started, step
+        )
+        self.name = (
+            f"task-{launch.number(os.environ, 'SLURM_PROCID')}" if step else uuid.uuid4().hex[:12]
+        )
         try:
-            self.path = _new_folder() if out is None else out
+            self.path = out or (self._folder_of_step(step) if step else _new_folder())
             self._made[:0] = [self.path] if out is None else []
-            self.journal = self.path.absolute() / "journal"
-            self.report = self.path / "report.json"
-            self._report = self.report.absolute()
-            if any(map(os.path.lexists, (self.report, self.journal, self.path / "sources.json"))):
-                raise UnusableFolder(
-                    f"{self.path} already holds a run; give --out another folder, or delete that "
-                    "one"
-                )
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.journal.mkdir(mode=0o700)
+            self.report, self.board = self.path / "report.json", Board(self.path)
+            self.whole_path = self.path.absolute()
+            self.is_founder = self._claim()
+            nodes = launch.number(identity.settings(command, {}), "--nnodes")
+            self._expects_company = bool(step) or nodes > 1 or not self.is_founder
+            self.journal = self._make_journal()
+            self.board.post_card(self.name, self.card)
         except OSError as error:
             reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise UnusableFolder(
@@ -44,38 +59,119 @@ class RunFolder:
                 "you can write to"
             ) from error
 
+    @property
+    def is_echo(self) -> bool:
+        """srun joins the output of its tasks, so the first one speaks for all."""
+        return bool(self.card.step) and self.name != "task-0"
+
+    def _folder_of_step(self, step: str) -> Path:
+        """The same on all nodes. A step may run one job after another."""
+        taken = lambda path: (Board(path).path / f"{self.name}.card").exists()  # noqa: E731
+        return next(itertools.filterfalse(taken, _numbered(step)))
+
+    def _claim(self) -> bool:
+        """Tells whether this node is the first."""
+        kept = (self.path / name for name in ("report.json", "journal", "sources.json"))
+        is_used = any(map(os.path.lexists, kept))
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not is_used:
+            with contextlib.suppress(FileExistsError):
+                self.board.path.mkdir(mode=0o700)
+                return True
+        if not self._is_under_way():
+            raise UnusableFolder(
+                f"{self.path} already holds a run; give --out another folder, or delete that one"
+            )
+        return False
+
+    def _is_under_way(self) -> bool:
+        names = self.board.names()
+        if not self.board.path.is_dir() or self.name in names:
+            return False
+        first = self.board.card(names[0]) if names else None
+        if first is None or self.card.step or first.step:
+            return first is None or first.step == self.card.step
+        cards = filter(None, map(self.board.card, names))
+        here = [card for card in cards if card.system == self.card.system]
+        was_killed = bool(here) and not any(procfs.status(c.pid).started == c.started for c in here)
+        return not was_killed and self.board.agenda().report is None and self._is_running()
+
+    def _is_running(self) -> bool:
+        with contextlib.suppress(OSError):
+            return b'"outcome": "running"' in self.report.read_bytes()[:200]
+        return True
+
+    def _make_journal(self) -> Path:
+        """On local storage, since the ranks write to it with every call."""
+        inside = self.whole_path / "journal"
+        if not self._expects_company and not _is_remote(self.whole_path):
+            inside.mkdir(mode=0o700)
+            return inside
+        local = Path(tempfile.mkdtemp(prefix="whyhang-"), "journal")
+        local.mkdir()
+        local.with_name("report.json").symlink_to(self.whole_path / "report.json")
+        if not self._expects_company:
+            inside.symlink_to(local)
+        return local
+
+    def tidy(self, *, keeps_journal: bool) -> None:
+        inside = self.whole_path / "journal"
+        if not keeps_journal or self.journal != inside:
+            shutil.rmtree(inside if self.journal == inside else self.journal.parent, True)
+        with contextlib.suppress(OSError):
+            if self.is_founder and inside.is_symlink():
+                inside.unlink()
+            if not self.card.step and os.listdir(self.board.path) == [f"{self.name}.card"]:
+                shutil.rmtree(self.board.path)
+
     def abandon(self) -> None:
         """Undoes the claim, for a job that could not be started."""
-        shutil.rmtree(self.journal, ignore_errors=True)
+        self.tidy(keeps_journal=False)
         with contextlib.suppress(OSError):
-            self._report.unlink(missing_ok=True)
-            for folder in self._made:
-                folder.rmdir()
+            (self.board.path / f"{self.name}.card").unlink(missing_ok=True)
+            if not self.board.names():
+                shutil.rmtree(self.board.path, ignore_errors=True)
+                (self.whole_path / "report.json").unlink(missing_ok=True)
+                for folder in self._made:
+                    folder.rmdir()
 
     def write_report(self, report: Report) -> None:
-        self._write(self._report, json.render(report))
+        self._write("report.json", json.render(report))
 
     def write_sources(self, texts: dict[str, str]) -> None:
-        self._write(self._report.with_name("sources.json"), msgspec.json.encode(texts))
+        self._write("sources.json", msgspec.json.encode(texts))
 
-    @staticmethod
-    def _write(path: Path, content: bytes) -> None:
-        """A reader sees the old file or the new one. The folder may have been deleted meanwhile."""
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.touch(mode=0o600)
-            draft.write_bytes(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    def _write(self, name: str, content: bytes) -> None:
+        self.whole_path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted
+        write_whole(self.whole_path / name, content)
+
+
+def _step() -> str:
+    """The Slurm step, if it has several tasks."""
+    if launch.number(os.environ, "SLURM_STEP_NUM_TASKS") < 2:
+        return ""
+    job, step, restarts = (
+        launch.number(os.environ, f"SLURM_{name}")
+        for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
+    )
+    return f"slurm-{job}.{step}" + (f"-restart-{restarts}" if restarts else "")
+
+
+def _is_remote(path: Path) -> bool:
+    real = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and bool(_REMOTE.search(innermost.fstype))
+
+
+def _numbered(name: str) -> Iterator[Path]:
+    yield DEFAULT_PARENT / name
+    yield from (DEFAULT_PARENT / f"{name}-{number}" for number in itertools.count(2))
 
 
 def _new_folder() -> Path:
     DEFAULT_PARENT.mkdir(exist_ok=True)
-    stamp = datetime.now().strftime("%Y-%m-%dT%H-%M-%S")
-    for attempt in itertools.count(1):
-        path = DEFAULT_PARENT / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+    for path in _numbered(datetime.now().strftime("%Y-%m-%dT%H-%M-%S")):
         with contextlib.suppress(FileExistsError):
             path.mkdir(mode=0o700)
             break

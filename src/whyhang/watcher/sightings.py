@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import ItemsView
 
 from msgspec.structs import replace
 
-from whyhang.evidence import dumps, live, procfs
+from whyhang.evidence import dumps, live, network, procfs
 from whyhang.evidence.roster import Roster
 from whyhang.model.process import Activity, Process, Thread
 from whyhang.model.snapshot import Queue
@@ -67,6 +68,8 @@ class Sightings:
                 thread.activity in (Activity.STOPPED, Activity.TRACED) for thread in threads
             )
             self._by_pid[pid] = replace(self._by_pid[pid], threads=threads, keeps_gil=not stopped)
+        for pid in journalled & self._by_pid.keys():
+            self._by_pid[pid] = replace(self._by_pid[pid], dead_links=network.dead_links(pid))
         for pid, before in earlier.items() if keep_earlier else ():
             thread = self._by_pid[pid].main_thread
             if before.answered and not (thread and thread.still):
@@ -85,7 +88,9 @@ class Sightings:
         mute = {pid for pid in pids - set(answers) if procfs.status(pid).alive}
         for pid in mute:
             noted = (m.journal.process for m in self._roster.members if m.pid == pid and m.alive)
-            process = next(noted, None) or Process(pid, parent=next(iter(ancestors(pid)), 0))
+            process = next(noted, None) or Process(
+                pid, next(iter(ancestors(pid)), 0), host=socket.gethostname()
+            )
             thread = Thread(pid, (), is_main=True, activity=procfs.activity(pid, pid))
             self._by_pid[pid] = replace(process, threads=(thread,))
         return mute

@@ -37,11 +37,15 @@ def silent_for(job: Job) -> float:
     """The time without progress in the whole world, or in a wait and all the ranks behind it."""
     quiet = {number: rank.quiet_for for number, rank in job.ranks.items()}
     spells = [min(quiet.values(), default=0.0)]
+    waiters: dict[frozenset[int], float] = {}  # ranks that need the same peers count as one
     for number, wait in job.waits.items():
-        involved, pending = {number}, set(wait.needs)
-        while pending:
-            involved.add(peer := pending.pop())
-            pending |= job.waits[peer].needs - involved if peer in job.waits else set()
         if wait.needs and job.ranks[number].process.alive:
-            spells.append(min(quiet.get(peer, 0.0) for peer in involved))
+            waiters[wait.needs] = max(quiet[number], waiters.get(wait.needs, 0.0))
+    for needs, longest in waiters.items():
+        reached, pending = {needs}, [needs]
+        while pending:
+            onward = {job.waits[peer].needs for peer in pending.pop() if peer in job.waits}
+            pending += onward - reached
+            reached |= onward
+        spells.append(min(longest, *(quiet.get(peer, 0.0) for each in reached for peer in each)))
     return max(spells)

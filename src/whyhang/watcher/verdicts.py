@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
@@ -18,9 +18,10 @@ NO_WORLD = -1  # for findings on the job as a whole
 
 class Verdicts:
     def __init__(self, folder: RunFolder, roster: Roster) -> None:
-        self._folder, self._roster = folder, roster
+        self.folder, self._roster = folder, roster
         self._terminal = Terminal(sys.stderr)
         self._by_world: dict[int, list[Finding]] = {}
+        self._joint: set[int] = set()  # worlds that were judged for all nodes
         self._sources: dict[str, str] = {}
         self._shown: set[tuple[object, ...]] = set()
         self._outcome = Outcome.RUNNING
@@ -43,12 +44,21 @@ class Verdicts:
         if sources:
             self._sources |= sources
             with contextlib.suppress(OSError):
-                self._folder.write_sources(self._sources)
+                self.folder.write_sources(self._sources)
 
-    def show(self) -> bool:
+    def record_joint(self, world: int, findings: Iterable[Finding]) -> None:
+        """The node that has judged it saves the report."""
+        self._joint.add(world)
+        self._by_world[world] = list(findings)
+        self._shown &= {_gist(finding) for finding in self._findings()}
+
+    def show(self, findings: Iterable[Finding] | None = None) -> bool:
         """Prints the findings that are new, and tells whether there were any."""
-        fresh = [finding for finding in self._findings() if _gist(finding) not in self._shown]
+        every = self._findings() if findings is None else findings
+        fresh = [finding for finding in every if _gist(finding) not in self._shown]
         self._shown.update(map(_gist, fresh))
+        if self.folder.is_echo:
+            fresh = [finding for finding in fresh if finding in self._findings(self._joint)]
         with contextlib.suppress(OSError):  # a closed terminal must not end the watch
             for finding in fresh:
                 self._terminal.show(finding)
@@ -59,35 +69,46 @@ class Verdicts:
             self._terminal.say(message)
 
     def save(self, outcome: Outcome, job_status: int | None = None) -> Report:
+        self.write(report := self.report(outcome, job_status))
+        return report
+
+    def report(self, outcome: Outcome, job_status: int | None, *, own: bool = False) -> Report:
+        """With `own`, of what this node has judged alone."""
         self._outcome = outcome
-        report = Report(
+        return Report(
             ranks=self._roster.most_ranks_at_once(),
             outcome=outcome,
             job_status=job_status,
-            findings=tuple(self._findings()),
+            findings=self._findings(self._joint if own else ()),
         )
+
+    def write(self, report: Report) -> None:
         try:
-            self._folder.write_report(report)
+            self.folder.write_report(report)
         except OSError as error:
             if self._can_write:
-                self.say(f"cannot write {self._folder.report} ({error.strerror})")
+                self.say(f"cannot write {self.folder.report} ({error.strerror})")
             self._can_write = False
-        return report
 
-    def _findings(self) -> list[Finding]:
-        """Errors first. A fault that comes back with every restart is told once."""
+    def _findings(self, but_for: Collection[int] = ()) -> tuple[Finding, ...]:
         attempts = {world.index: world.attempt for world in self._roster.worlds}
         last = max(attempts.values(), default=0)
-        recovered = self._outcome in (Outcome.RUNNING, Outcome.FINISHED)
-        found: dict[tuple[object, ...], Finding] = {}
-        for world in sorted(self._by_world):
-            for finding in self.of(world):
-                restarted = attempts.get(world, last) < last
-                if restarted and recovered:
-                    summary = f"before the launcher's restart, {finding.summary}"
-                    finding = replace(finding, severity=Severity.WARNING, summary=summary)
-                found[_gist(finding)[1:] if last else _gist(finding)] = finding
-        return sorted(found.values(), key=lambda finding: finding.severity is not Severity.ERROR)
+        worlds = sorted(self._by_world.keys() - set(but_for))
+        found = [(attempts.get(world, last), f) for world in worlds for f in self.of(world)]
+        return in_order(found, last, self._outcome)
+
+
+def in_order(
+    by_attempt: Iterable[tuple[int, Finding]], last: int, outcome: Outcome
+) -> tuple[Finding, ...]:
+    """Errors first. A fault that comes back with every restart is told once."""
+    found: dict[tuple[object, ...], Finding] = {}
+    for attempt, finding in by_attempt:
+        if attempt < last and outcome in (Outcome.RUNNING, Outcome.FINISHED):
+            summary = f"before the launcher's restart, {finding.summary}"
+            finding = replace(finding, severity=Severity.WARNING, summary=summary)
+        found[_gist(finding)[1:] if last else _gist(finding)] = finding
+    return tuple(sorted(found.values(), key=lambda finding: finding.severity is not Severity.ERROR))
 
 
 def _gist(finding: Finding) -> tuple[object, ...]:

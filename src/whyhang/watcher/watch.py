@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import shutil
 import signal
 import time
 
@@ -11,13 +10,18 @@ from whyhang.model import words
 from whyhang.model.finding import Outcome, Report
 from whyhang.model.snapshot import World
 from whyhang.processes.signals import Received, Signals
+from whyhang.watcher.alert import Alert
 from whyhang.watcher.ending import Ending
-from whyhang.watcher.lookout import Hang, Lookout, Options
+from whyhang.watcher.lookout import Hang, Lookout
+from whyhang.watcher.nodes.delegate import Delegate
+from whyhang.watcher.nodes.inquiry import MUTE_AFTER
 from whyhang.watcher.observer import Observer
+from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
 _TICK = 0.2
+_STAY, _HURRIED_STAY = MUTE_AFTER + 10, 3.0  # for the other nodes to finish
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -29,13 +33,16 @@ class Watch(abc.ABC):
         self._observer = Observer(folder.journal, program)
         self._roster = self._observer.roster
         self._verdicts = Verdicts(folder, self._roster)
-        self._lookout = Lookout(self._observer, self._verdicts, options)
+        self._alert = Alert(options.on_hang, self._verdicts, self._observer.tree)
+        self._delegate = Delegate(self._observer, self._verdicts, options, self._alert.sound)
+        self._lookout = Lookout(self._observer, self._verdicts, options, self._delegate)
         self._ending = Ending(self._observer.tree)
         self._told_to_stop = False
         self._interrupted: list[int] = []
         self._kept: list[World] = []
         self._worlds_seen = 0
-        self._verdicts.save(Outcome.RUNNING)
+        if folder.is_founder:
+            self._verdicts.save(Outcome.RUNNING)
         self._signals = Signals()
 
     @abc.abstractmethod
@@ -67,6 +74,8 @@ class Watch(abc.ABC):
             self._on_new_world()
         self._lookout.close_past_worlds(told_to_stop=self._told_to_stop)
         for hang in self._lookout.look(time.monotonic()):
+            if not hang.is_joint:
+                self._alert.sound()
             if self._lookout.may_end:
                 self._end(hang)
             else:
@@ -78,9 +87,9 @@ class Watch(abc.ABC):
         self._verdicts.show()
 
     def _end(self, hang: Hang) -> None:
-        self._verdicts.say(
-            f"{hang.reason}; ending {'them' if self._lookout.open_worlds else 'the job'}"
-        )
+        if not (hang.is_joint and self._folder.is_echo):
+            doomed = "them" if self._lookout.open_worlds else "the job"
+            self._verdicts.say(f"{hang.reason}; ending {doomed}")
         self._ending.end(hang.world, time.monotonic())
 
     def _keep(self, hang: Hang) -> None:
@@ -115,11 +124,30 @@ class Watch(abc.ABC):
             return Outcome.ENDED
         return Outcome.FAILED if self._has_failed() else Outcome.FINISHED
 
-    def _save(self) -> Report:
+    def _report(self, *, own: bool = False) -> Report:
         outcome = self._outcome()
-        return self._verdicts.save(
-            outcome, None if outcome is Outcome.ENDED else self._job_status()
-        )
+        status = None if outcome is Outcome.ENDED else self._job_status()
+        return self._verdicts.report(outcome, status, own=own)
+
+    def _save(self) -> Report:
+        self._verdicts.write(report := self._report())
+        return report
+
+    def _await_other_nodes(self) -> Report:
+        """So that all exit alike. If others go on working, the last of them writes the report."""
+        self._delegate.begin_leaving(self._report(own=True))
+        deadline = time.monotonic() + (_HURRIED_STAY if self._told_to_stop else _STAY)
+        while self._delegate.has_company() and time.monotonic() < deadline:
+            self._delegate.step(time.monotonic())
+            if report := self._delegate.last_report():
+                return report
+            if (received := self._signals.wait(_TICK)) and received.number in _STOPPING:
+                deadline = min(deadline, time.monotonic() + _HURRIED_STAY)
+        self._delegate.resign()
+        if not self._delegate.has_company():
+            return self._save()
+        self._verdicts.say("other nodes have not finished; the last to do so completes the report")
+        return self._report()
 
     def _conclude(self) -> Report:
         for index in self._interrupted if self._outcome() is Outcome.FINISHED else ():
@@ -127,12 +155,17 @@ class Watch(abc.ABC):
             if index == NO_WORLD or self._roster.worlds[index].ended_well:
                 self._verdicts.record(index, [])
                 self._verdicts.say("the job has ended in good order; the notice above is withdrawn")
-        report = self._save()
+        if self._delegate.has_company(look_now=True):
+            self._clear_away(self._report())
+            report = self._await_other_nodes()
+        else:
+            report = self._save()
         self._clear_away(report)
-        if report.outcome is Outcome.FINISHED and not report.has_error:
-            shutil.rmtree(self._folder.journal, ignore_errors=True)
-        self._verdicts.show()
-        self._verdicts.say(_last_word(report, self._folder))
+        self._folder.tidy(keeps_journal=report.outcome is not Outcome.FINISHED or report.has_error)
+        self._verdicts.show(report.findings)
+        self._alert.finish()
+        if not self._folder.is_echo:
+            self._verdicts.say(_last_word(report, self._folder))
         return report
 
     @abc.abstractmethod

@@ -8,7 +8,8 @@ from whyhang.model.finding import FOUND, Outcome, Report
 from whyhang.probe.imports import environment
 from whyhang.processes.command import Command
 from whyhang.processes.signals import Received
-from whyhang.watcher.lookout import Hang, Options
+from whyhang.watcher.lookout import Hang
+from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder
 from whyhang.watcher.watch import Watch
 
@@ -53,7 +54,8 @@ class Wrapping(Watch):
         return self._command.status
 
     def _reap(self) -> dict[int, int]:
-        return self._command.reap()
+        self._alert.note(reaped := self._command.reap())
+        return reaped
 
     def _tick(self) -> None:
         super()._tick()
@@ -72,7 +74,7 @@ class Wrapping(Watch):
     def _clear_away(self, report: Report) -> None:
         if self._ending.ended or (report.has_error and report.outcome is Outcome.FAILED):
             self._observer.tree.end()
-            self._command.reap()
+            self._reap()
 
     def _stand_by(self) -> None:
         while self._command.status is None:

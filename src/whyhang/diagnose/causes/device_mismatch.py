@@ -10,7 +10,7 @@ refuses the duplicate, or builds a second communicator that the other ranks neve
 ```
 """
 
-from whyhang.diagnose import describe
+from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
 from whyhang.model import words
 from whyhang.model.events import Event
@@ -65,12 +65,8 @@ def _device(event: Event) -> str:
     return event.call.device if event.call else ""
 
 
-def _gpu(process: Process, device: str) -> tuple[str, str]:
-    index = int(device.partition(":")[2])
-    visible = process.settings.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    return process.host, visible[index].strip() if visible != [""] and index < len(
-        visible
-    ) else str(index)
+def _gpu(process: Process, device: str) -> tuple[str, str | None]:
+    return process.host, machines.gpu(process, device)
 
 
 def _may_share(process: Process) -> bool:

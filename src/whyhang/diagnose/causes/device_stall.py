@@ -14,6 +14,7 @@ in `.item()` or `synchronize()`, with every collective before that complete.
 
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.job import Job
 from whyhang.model import words
 from whyhang.model.code import Stack, passes_through
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -31,7 +32,7 @@ def find(job: Case) -> Finding | None:
     stalled = (
         behind
         or _never_started(job)
-        or {n: stack for n in job.holdups if (stack := _waits_for_own_device(job, n))}
+        or {n: s for n in job.holdups if n in job.needed and (s := waits_for_device(job, n))}
     )
     if not stalled:
         return None
@@ -75,10 +76,10 @@ def _never_started(job: Case) -> dict[int, Stack]:
     }
 
 
-def _waits_for_own_device(job: Case, number: int) -> Stack:
+def waits_for_device(job: Job, number: int) -> Stack:
     thread = job.working_thread(number)
     uses_device = any(not lane.blocks_host for lane in job.ranks[number].counts)
-    if not (thread and thread.still and uses_device and job.waiting_for([number])):
+    if not (thread and thread.still and uses_device):
         return ()
     in_driver = thread.native_library.startswith("libcuda") or passes_through(
         thread.stack[-1:], "torch/cuda/", "synchronize"

@@ -67,7 +67,7 @@ def _holder(job: Case, process: Process) -> tuple[str, Process, Thread] | None:
         return f"its thread `{thread.name}`", process, thread
     for child in job.snapshot.others:
         if (
-            child.parent == process.pid
+            child.is_child_of(process)
             and child.alive
             and child.main_thread
             and user_frame(child.main_thread.stack)

@@ -17,6 +17,7 @@ _COLLECT = {
     Witness.PROBE: "run the job again with `whyhang run --keep`, and take each rank's stack with "
     "`py-spy dump --native --pid PID`",
     Witness.JOURNALS: "run the job again with `--timeout`, so that whyhang reads the stacks first",
+    Witness.NODES: "run the job again with one `--out` for all nodes, on a shared file system",
     Witness.STACKS: f"take the stacks of every rank, on every node; or {_RUN_AGAIN}",
     Witness.RECORDS: "collect every rank's whole log, and the Flight Recorder's dumps "
     "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1); or, while it hangs, run "
@@ -32,7 +33,7 @@ def find(job: Case) -> Finding | None:
         return _missing(job, missing)
     fix = _COLLECT[job.world.witness]
     if job.world.witness.has_history and job.waits and len(job.waits) == len(job.ranks):
-        fix = "the calls agree, so look at the network and the devices: run with NCCL_DEBUG=INFO"
+        fix = "the calls agree, so look at the network and the devices: run `whyhang doctor`"
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN,
@@ -60,7 +61,10 @@ def _missing(job: Case, missing: list[int]) -> Finding:
     span = describe.span_of(job, events[-1].stack) if events else None
     fix = f"find out what {words.ranks(missing)} did instead: {_COLLECT[witness]}"
     if not is_known and witness is Witness.PROBE:
-        fix = "put `whyhang run --` before the command on their node too"
+        fix = (
+            "if they run on other nodes, pass the run folders of all nodes to `whyhang explain`. "
+            "Next time, give `whyhang run` on each node the same `--out`, on a shared file system"
+        )
     why = ""
     if witness is Witness.RECORDS:
         why = _BY_COUNTERS if is_known else _BY_SILENCE

@@ -1,49 +1,85 @@
 """A job that had worked stopped with all ranks in the same collective, or the fabric reported an
 error.
 
-When every rank has made the same call, the code has done its part. Logs and dumps show this; under
-`whyhang run` the verdict is `inconclusive`.
+When every rank has made the same call, the code has done its part. Over TCP, the kernel shows which
+connections get no answer, and a node that is at one end of all of them is named. InfiniBand has no
+such trace.
 """
 
-from whyhang.diagnose import describe
+from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.waits import Wait
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
 
 KIND = Kind.NETWORK
 FIX = (
-    "the code is not at fault, so a restart may help. Run with NCCL_DEBUG=INFO, and have the links "
-    "and the hosts checked: `ibstat`, and `dmesg -T | grep -iE 'xid|mlx|link'`"
+    "the code is not at fault, so a restart may help. Run `whyhang doctor` on the same nodes, and "
+    "have the links and the hosts checked: `ibstat`, and `dmesg -T | grep -iE 'xid|mlx|link'`"
 )
 
 
 def find(job: Case) -> Finding | None:
-    members = all_in_one_call(job)
-    if not members:
+    wait = agreed_call(job) or _cut_off_call(job)
+    if wait is None:
         return None
-    wait = job.waits[members[0]]
+    stuck = (
+        f"{words.ranks(wait.call.lane.members)} have all called the same {wait.call.op}, which "
+        f"does not complete, after {words.amount(wait.call.position, 'call')} in that group did"
+    )
+    links = machines.ends(job)
+    common = frozenset.intersection(*links) if links else frozenset()
+    culprits = [n for n, rank in job.ranks.items() if {rank.process.host} == common]
+    if len(common) == 1:
+        stuck = f"{min(common)} is cut off: {stuck}"
+    elif common:
+        stuck = f"nothing gets through between {words.listed(sorted(common))}: {stuck}"
+    span = describe.span_of(job, wait.event.stack)
     return Finding(
         kind=KIND,
         blame=Blame.MACHINE,
-        cause=describe.span_of(job, wait.event.stack),
-        summary=f"all of {words.ranks(members)} are in the same {wait.call.op}, which does not "
-        f"complete, after {words.amount(wait.call.position, 'call')} in that group did",
+        culprits=tuple(culprits),
+        cause=span,
+        summary=stuck,
         fix=FIX,
-        evidence=Evidence(table=describe.table(job)),
+        evidence=Evidence(
+            describe.excerpt(job, span, "does not complete"), describe.table(job, culprits)
+        ),
     )
 
 
-def all_in_one_call(job: Case) -> tuple[int, ...]:
-    """The members of a group that all wait in one call, and for which any other waiter waits."""
+def agreed_call(job: Job) -> Wait | None:
+    """A call that all members of its group have made alike, and that any other waiter is behind."""
     world = job.world
-    if world.witness is not Witness.RECORDS or job.roots or job.mismatch or not world.size_is_known:
-        return ()
-    places = {(wait.call.lane, wait.call.position) for wait in job.waits.values() if not wait.needs}
-    for lane, position in sorted(
-        places, key=lambda place: (-len(place[0].members), place[0].index)
-    ):
-        slot = job.pairing.slot(lane, position)
-        if not world.is_excerpt and 1 < len(slot.events) == len(lane.members):
-            return lane.members
-    return ()
+    if not job.is_stalled or job.roots or job.mismatch or job.deadlocked or world.is_excerpt:
+        return None
+    if world.witness in (Witness.STACKS, Witness.JOURNALS) or not world.size_is_known:
+        return None
+    places = {
+        (wait.call.lane, wait.call.position): wait
+        for wait in job.waits.values()
+        if not wait.needs and (wait.is_certain or not world.witness.has_history)
+    }
+    for lane, position in sorted(places, key=lambda at: (-len(at[0].members), at[0].index, at[1])):
+        have_called = len(job.pairing.slot(lane, position).events) == len(lane.members) > 1
+        if have_called and all(_stands(job, member) for member in lane.members):
+            return places[lane, position]
+    return None
+
+
+def _stands(job: Job, number: int) -> bool:
+    thread = job.working_thread(number)
+    is_still = number in job.waits and thread is not None and thread.still
+    return is_still or not job.world.witness.has_history
+
+
+def _cut_off_call(job: Job) -> Wait | None:
+    """With a dead link, it does not matter that a send has no group, or that some ranks got out."""
+    if not job.is_stalled or job.mismatch or not machines.dead_links(job):
+        return None
+    ranks = {rank.process.pid for rank in job.ranks.values()}
+    if not any(process.pid in ranks for process, _ in machines.dead_links(job)):
+        return None
+    return next((w for w in job.waits.values() if not w.needs and w.is_certain), None)

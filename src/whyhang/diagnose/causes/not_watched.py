@@ -49,9 +49,12 @@ def find_for_world(world: World) -> Finding | None:
     forming = any(
         e.act is Act.INIT and e.state is not State.DONE for r in world.ranks for e in r.events[:1]
     )
-    silent = set(range(world.size)) - {rank.number for rank in world.ranks}
+    silent = set(range(world.size)) - {rank.number for rank in world.ranks} - world.lost.keys()
     if silent and world.ranks and not forming:
-        fix = f"if they run on other nodes, whyhang there reports on them. Otherwise {_ANYWHERE}"
+        fix = (
+            "if they run on other nodes, give `whyhang run` on each the same `--out`, on a "
+            f"shared file system. Otherwise {_ANYWHERE}"
+        )
         return _warning(
             f"{words.ranks(silent)} of {world.size} did not report in, and went unchecked",
             fix,

@@ -12,12 +12,13 @@ rank. torchrun likewise waits for `--nnodes` launchers before it starts any rank
 
 from collections import Counter
 
-from whyhang.diagnose import describe
+from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
-from whyhang.model import words
+from whyhang.model import launch, words
 from whyhang.model.code import passes_through
 from whyhang.model.events import Act, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank
 
 KIND = Kind.RENDEZVOUS
@@ -112,34 +113,31 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
     )
 
 
+def launchers_waiting(job: Case) -> list[Process]:
+    stacks = ((each, each.main_thread) for each in job.snapshot.others if each.alive)
+    return [
+        process
+        for process, thread in (() if job.ranks else stacks)
+        if thread and passes_through(thread.stack, "torch/distributed/elastic/", "_rendezvous")
+    ]
+
+
 def _launcher_waits(job: Case) -> Finding | None:
-    for process in job.snapshot.others if not job.ranks else ():
-        thread = process.main_thread
-        if (
-            process.alive
-            and thread
-            and passes_through(thread.stack, "torch/distributed/elastic/", "_rendezvous")
-        ):
-            flags = " ".join(
-                f"{name}={value}"
-                for name, value in process.settings.items()
-                if name.startswith("--")
-            )
-            nodes = process.settings.get("--nnodes", "1")
-            return Finding(
-                kind=KIND,
-                blame=Blame.LAUNCH,
-                summary="torchrun has started no rank: it waits for "
-                + (
-                    "its rendezvous endpoint"
-                    if nodes == "1"
-                    else f"the other nodes of --nnodes={nodes}"
-                ),
-                fix=(
-                    "start the same command on every node, with `srun` under Slurm, each with "
-                    "the same master address and its own --node-rank; or, for one machine, use "
-                    "`torchrun --standalone`"
-                ),
-                evidence=Evidence(notes=(f"it was started with {flags}",) if flags else ()),
-            )
-    return None
+    if not (launchers := launchers_waiting(job)):
+        return None
+    settings = launchers[0].settings
+    flags = " ".join(f"{name}={value}" for name, value in settings.items() if name.startswith("--"))
+    nodes, address = settings.get("--nnodes", "1"), machines.endpoint(*launch.master(settings))
+    came = f"torchrun waits on {words.listed(sorted({each.host for each in launchers}))}"
+    return Finding(
+        kind=KIND,
+        blame=Blame.LAUNCH,
+        summary=f"torchrun has started no rank: it waits at {address}"
+        + ("" if nodes == "1" else f" for the other nodes of --nnodes={nodes}"),
+        fix=(
+            "start the same command on every node, with `srun` under Slurm, each with the same "
+            "master address and its own --node-rank; or, for one machine, use `torchrun "
+            "--standalone`"
+        ),
+        evidence=Evidence(notes=(came + (f", and was started with {flags}" if flags else ""),)),
+    )

@@ -61,10 +61,10 @@ def _before_any_rank(job: Case) -> Finding | None:
     """A script that has yet to start or to become a rank."""
     if not job.is_stalled or job.ranks:
         return None
-    parents = {process.parent for process in job.snapshot.others if process.alive}
+    parents = {(process.host, process.parent) for process in job.snapshot.others if process.alive}
     for process in job.snapshot.others:
         thread = process.main_thread
-        is_leaf = process.alive and process.pid not in parents
+        is_leaf = process.alive and (process.host, process.pid) not in parents
         if (
             is_leaf
             and thread
@@ -87,7 +87,7 @@ def _finding(
     waiting = describe.while_others_wait(job, culprits)
     return Finding(
         kind=KIND,
-        blame=Blame.UNKNOWN if thread.activity is Activity.DISK else Blame.CODE,
+        blame=Blame.UNKNOWN if thread.activity is Activity.DISK else lead.blame,
         culprits=tuple(culprits),
         cause=span,
         summary=f"{subject} stuck in {where}{context if waiting else context.rstrip(',')}{waiting}",

@@ -1,0 +1,56 @@
+"""The time to merge and judge the simulated views of a large job, beside that of reading them.
+
+python -m benchmarks.merge_speed [RANKS] [RANKS_PER_NODE]
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.nodes import widened
+from tests.support.snapshots import stalled
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.verdict import diagnose
+from whyhang.evidence.nodes.board import Board
+from whyhang.evidence.nodes.merging import merge
+from whyhang.report.terminal import Terminal
+from whyhang.watcher.nodes.chair import is_proven
+from whyhang.watcher.silence import silent_for
+
+EARLY_STOP = """
+for epoch in range(9):
+    for batch in DataLoader(range(8)):
+        dist.all_reduce([0] * 9)
+    loss = epoch * (rank == 1)
+    if loss > 4:
+        break
+dist.barrier()
+"""
+
+
+def main(size=16384, per_node=8):
+    with tempfile.TemporaryDirectory() as folder:
+        board = Board(Path(folder))
+        board.path.mkdir()
+        for number, view in enumerate(widened(stalled(EARLY_STOP), size, per_node)):
+            board.post_view(str(number), view)
+        began = time.perf_counter()
+        stored = sum(len(file.read_bytes()) for file in board.path.iterdir())
+        reading, began = time.perf_counter() - began, time.perf_counter()
+        views = [board.view(str(number)) for number in range(size // per_node)]
+        snapshot = merge(views, board.text_of).snapshot
+        job = Job(snapshot, snapshot.worlds[0])
+        assert is_proven(job, 1.0)
+        assert silent_for(job)
+        for finding in diagnose(snapshot, job.world):
+            Terminal(sys.stdout).show(finding)
+        print(f"{size:,} ranks on {len(views):,} nodes, {stored / 1e6:.0f} MB of views")
+        print(
+            f"reading the files {reading:.2f} s; merged and judged in "
+            f"{time.perf_counter() - began:.1f} s"
+        )
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

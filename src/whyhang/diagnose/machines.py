@@ -1,0 +1,90 @@
+"""Where the ranks run: their hosts and GPUs, what differs between them, and the links that are
+dead.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.job import Job
+from whyhang.model import words
+from whyhang.model.finding import Whereabouts
+from whyhang.model.process import Link, Process
+
+_MOST_LOCATED, _MOST_NOTES = 64, 3
+_OWN_TO_A_HOST = ("NCCL_HOSTID",)
+
+
+def gpu(process: Process, device: str) -> str | None:
+    """The machine's own name for a process's `cuda:N`."""
+    kind, _, index = device.partition(":")
+    if kind != "cuda" or not index.isdecimal():
+        return None
+    visible = process.settings.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    return (visible[int(index)].strip() if int(index) < len(visible) else "") or index
+
+
+def whereabouts(job: Job, culprits: Iterable[int]) -> tuple[Whereabouts, ...]:
+    found = []
+    for number in list(culprits)[:_MOST_LOCATED]:
+        if number in job.world.lost:
+            found.append(Whereabouts(number, job.world.lost[number], None, None))
+        elif (rank := job.ranks.get(number)) and rank.process.host:
+            used = (gpu(rank.process, e.call.device) for e in reversed(rank.events) if e.call)
+            last = next(filter(None, used), None)
+            found.append(Whereabouts(number, rank.process.host, rank.process.pid or None, last))
+    return tuple(found)
+
+
+def differences(job: Job) -> Iterator[str]:
+    drivers = {host.name: host.driver for host in job.snapshot.hosts}
+    known = {n: _set_up(r.process, drivers) for n, r in job.ranks.items() if r.process.torch}
+    for name in dict.fromkeys(name for each in known.values() for name in each):
+        values = {number: each.get(name) or "unset" for number, each in known.items()}
+        if len(sides := sorted(describe.by_behaviour(values, values.get), key=len)) > 1:
+            each = (f"{values[side[0]]} on {words.ranks(side)}" for side in sides)
+            yield f"{name} differs: {words.listed(each)}"
+
+
+def _set_up(process: Process, drivers: dict[str, str]) -> dict[str, str]:
+    versions = {"torch": process.torch, "NCCL": process.nccl, "Python": process.python}
+    settings = {
+        name: value
+        for name, value in process.settings.items()
+        if name.startswith(("NCCL_", "GLOO_")) and name not in _OWN_TO_A_HOST
+    }
+    return versions | {"the driver": drivers.get(process.host, "")} | settings
+
+
+def dead_links(job: Job) -> list[tuple[Process, Link]]:
+    processes = (*(rank.process for rank in job.ranks.values()), *job.snapshot.others)
+    return [(process, link) for process in processes for link in process.dead_links]
+
+
+def ends(job: Job) -> set[frozenset[str]]:
+    """The two hosts of each dead link. One that is not known goes by its address."""
+    owners: dict[str, set[str]] = {}
+    for host in job.snapshot.hosts:
+        for address in host.addresses:
+            owners.setdefault(address, set()).add(host.name)
+    names = {address: min(hosts) for address, hosts in owners.items() if len(hosts) == 1}
+    return {
+        frozenset((process.host, names.get(link.address, link.address)))
+        for process, link in dead_links(job)
+    }
+
+
+def endpoint(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def link_notes(job: Job) -> tuple[str, ...]:
+    numbers = {(r.process.host, r.process.pid): n for n, r in job.ranks.items()}
+    links = sorted(dead_links(job), key=lambda each: each[1].was_open)
+    notes = []
+    for process, link in links[:_MOST_NOTES]:
+        number = numbers.get((process.host, process.pid))
+        who = f"process {process.pid}" if number is None else f"rank {number}"
+        fate = "gets no answer any more" if link.was_open else "never opens"
+        to = endpoint(link.address, link.port)
+        notes.append(f"the connection from {who} on {process.host} to {to} {fate}")
+    return tuple(notes)

@@ -1,0 +1,1 @@
+"""Reads the machine, and runs trial collectives to find the setting under which they work."""

@@ -1,0 +1,1 @@
+"""What the nodes of one job tell each other through the run folder."""

@@ -1,0 +1,1 @@
+"""One verdict for a job on many nodes, reached through the run folder that they share."""

@@ -1,0 +1,172 @@
+"""The one node that, for as long as something may be wrong, questions all and judges for all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.verdict import diagnose
+from whyhang.evidence.nodes import merging
+from whyhang.evidence.nodes.board import Agenda, Ruling
+from whyhang.evidence.nodes.views import Key
+from whyhang.model import words
+from whyhang.model.finding import Finding, Severity
+from whyhang.model.snapshot import Condition, Snapshot, Witness, World
+from whyhang.watcher import notices
+from whyhang.watcher.nodes import closing
+from whyhang.watcher.nodes.inquiry import Inquiry
+from whyhang.watcher.options import DEADLOCKED, Options
+from whyhang.watcher.silence import silent_for
+from whyhang.watcher.verdicts import Verdicts
+
+NOBODY = Key("", 0, 0)  # the job as a whole, while it has no rank
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _BEAT = 0.5, 10.0, 5.0
+_NO_RANKS = World(0, 0, (), Condition.STALLED)
+
+
+class Chair:
+    def __init__(
+        self,
+        verdicts: Verdicts,
+        agenda: Agenda,
+        options: Options,
+        alert: Callable[[], None],
+        now: float,
+    ) -> None:
+        self._alert = alert
+        self._verdicts, self._board, self._options = verdicts, verdicts.folder.board, options
+        self._inquiry = Inquiry(self._board)
+        self.agenda = replace(agenda, is_vacant=False, report=None)
+        self._rulings = {ruling.key: ruling for ruling in agenda.rulings}
+        self._lasted: dict[Key, float] = {}  # the silence of each standing notice
+        self._longest = notices.Longest()
+        self._began = self._next_question = self._next_beat = now
+        self._is_asking = self._wants_more = False
+
+    @property
+    def is_needed(self) -> bool:
+        """To finish a question, or to withdraw a notice."""
+        return self._wants_more or any(not ruling.is_final for ruling in self._rulings.values())
+
+    def step(self, now: float) -> None:
+        if self._is_asking and self._inquiry.is_answered(now):
+            self._is_asking = self._wants_more = False
+            self._judge(now - self._inquiry.asked_at)
+            pause = min(max(_SHORTEST_PAUSE, (now - self._began) / 4), _LONGEST_PAUSE)
+            self._next_question = now if self._wants_more else now + pause
+            self._next_beat = now
+        if not self._is_asking and now >= self._next_question and self.agenda.report is None:
+            self._inquiry.ask(now, in_full=self._wants_more)
+            self._is_asking, self._next_beat = True, now
+        if now >= self._next_beat:
+            self._next_beat = now + _BEAT
+            self._post(is_vacant=False)
+
+    def resign(self) -> None:
+        self._post(is_vacant=True)
+
+    def _post(self, *, is_vacant: bool) -> None:
+        self.agenda = replace(
+            self.agenda,
+            is_vacant=is_vacant,
+            beat=self.agenda.beat + 1,
+            question="" if is_vacant else self._inquiry.question,
+            in_full=self._inquiry.in_full,
+            rulings=tuple(self._rulings.values()),
+        )
+        self._board.post_agenda(self.agenda)
+
+    def _judge(self, took: float) -> None:
+        views, mute = self._inquiry.views, self._inquiry.mute_cards()
+        merged = merging.merge(list(views.values()), self._board.text_of, mute)
+        is_over, before = all(view.report for view in views.values()), dict(self._rulings)
+        for key, world in merged.worlds.items():
+            if key in self._rulings and self._rulings[key].is_final:
+                continue
+            if key in merged.open:
+                job = Job(merged.snapshot, world)
+                self._assess(key, job, silent_for(job), took)
+            elif is_over or len(world.ranks) == world.size:
+                self._close(key, merged.snapshot, world)
+        self._judge_whole(merged, is_over=is_over)
+        if is_over or self._rulings != before:
+            report = closing.report(views.values(), self._rulings.values(), mute)
+            self._verdicts.write(report)
+            if any(r.ends_on and r != before.get(key) for key, r in self._rulings.items()):
+                self._alert()
+            if is_over:
+                self.agenda = replace(self.agenda, report=report, report_covers=tuple(views))
+
+    def _judge_whole(self, merged: merging.Merged, *, is_over: bool) -> None:
+        """Launchers that never start a rank, or that stay after the last."""
+        spells = [view.silent_for for view in self._inquiry.views.values() if not view.report]
+        if NOBODY in self._rulings and (self._rulings[NOBODY].is_final or is_over):
+            if is_over and not self._rulings[NOBODY].is_final:
+                self._close(NOBODY, merged.snapshot, _NO_RANKS)
+            return
+        seconds = 0.0 if None in spells else min(filter(None, spells), default=0.0)
+        self._assess(NOBODY, Job(merged.snapshot, _NO_RANKS), seconds, 0.0)
+
+    def _assess(self, key: Key, job: Job, seconds: float, took: float) -> None:
+        views, timeout = self._inquiry.views.values(), self._options.timeout
+        standing = key in self._rulings
+        if standing and seconds < self._lasted.get(key, notices.SOONEST):
+            self._longest.note(key, self._lasted.pop(key, 0.0))
+            del self._rulings[key]
+        elif standing:
+            self._lasted[key] = seconds
+        if any(view.is_paused for view in views):
+            return
+        sees_everything = all(view.sees_everything for view in views)
+        if is_proven(job, took):
+            reason = DEADLOCKED
+        elif timeout is not None and seconds >= timeout and sees_everything:
+            reason = f"no progress for {words.duration(seconds)}"
+        elif not standing and self._longest.is_outlasted(key, seconds, notices.after(job)):
+            reason = ""
+        else:
+            return
+        if not self._inquiry.in_full:
+            self._wants_more = True
+        elif reason:
+            self._rule(key, job.snapshot, job.world, reason)
+        else:
+            self._lasted[key] = seconds
+            left = self._options.left_running(sees_everything=sees_everything)
+            findings = self._findings(key, job.snapshot, job.world)
+            self._rulings[key] = Ruling(key, findings, job.world.attempt, reason=left)
+
+    def _rule(self, key: Key, snapshot: Snapshot, world: World, reason: str) -> None:
+        findings, nodes = self._findings(key, snapshot, world), tuple(self._inquiry.views)
+        self._rulings[key] = Ruling(key, findings, world.attempt, True, reason, nodes)
+
+    def _close(self, key: Key, snapshot: Snapshot, world: World) -> None:
+        """A crash may wipe out the evidence, and then a notice that was standing is kept."""
+        findings = () if key == NOBODY else self._findings(key, snapshot, world)
+        views = self._inquiry.views.values()
+        ended_well = world.condition is Condition.FINISHED or (
+            key == NOBODY and not any(view.report and view.report.job_status for view in views)
+        )
+        if key in self._rulings and not ended_well and not _has_error(findings):
+            findings = self._rulings[key].findings
+        self._rulings[key] = Ruling(key, findings, world.attempt, is_final=True)
+
+    def _findings(self, key: Key, snapshot: Snapshot, world: World) -> tuple[Finding, ...]:
+        last = next((r for r in reversed(self._rulings.values()) if r.key != NOBODY), None)
+        if key == NOBODY and last and _has_error(last.findings):
+            return ()  # a launcher that lingers after that is only its effect
+        return tuple(diagnose(snapshot, world))
+
+
+def is_proven(job: Job, took: float) -> bool:
+    """The answers came over `took` seconds. Ranks that were quiet for longer stood so
+    all at once.
+    """
+    is_fresh = all(job.ranks[number].quiet_for > took for number in job.deadlocked)
+    return job.world.witness is Witness.PROBE and bool(job.deadlocked) and is_fresh
+
+
+def _has_error(findings: tuple[Finding, ...]) -> bool:
+    return any(finding.severity is Severity.ERROR for finding in findings)
