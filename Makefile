@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-versions lint docs accuracy
+.PHONY: demo test test-cluster test-versions stress bench lint docs accuracy
 
 demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
@@ -12,10 +12,16 @@ test: .venv/has-test
 	$(BIN)/pytest -q
 
 test-cluster: .venv/has-test
-	WHYHANG_TEST_CLUSTER=1 $(BIN)/pytest -q -m cluster
+	$(BIN)/pytest -q -m cluster
 
 test-versions: .venv/has-test
 	tools/test_versions.sh
+
+stress: .venv/has-test
+	$(BIN)/pytest -q -m stress
+
+bench: .venv/has-test
+	$(BIN)/python -m benchmarks.cost
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -5,11 +5,23 @@ from hypothesis import settings
 
 from tests.support.jobs import Jobs
 
+ON_REQUEST = {
+    "cluster": "needs root and Slurm; `make test-cluster` runs it",
+    "stress": "takes minutes; `make stress` runs it",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 # A shell that starts the tests in the background has them ignore Ctrl-C, and jobs would inherit
 # that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_runtest_setup(item):
+    """The long sets run only when they are asked for by their mark."""
+    for mark, reason in ON_REQUEST.items():
+        if item.get_closest_marker(mark) and mark not in item.config.option.markexpr:
+            pytest.skip(reason)
 
 
 @pytest.fixture

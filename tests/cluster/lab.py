@@ -16,8 +16,6 @@ MASTER, PORT = "10.77.0.1", 29500
 
 
 def require(*programs):
-    if not os.environ.get("WHYHANG_TEST_CLUSTER"):
-        pytest.skip("needs root and Slurm; `make test-cluster` runs it")
     if missing := [each for each in programs if shutil.which(each) is None]:
         pytest.fail(f"needs {', '.join(missing)}: install iproute2, nftables, slurm-wlm and munge")
     if os.geteuid():

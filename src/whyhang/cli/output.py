@@ -15,16 +15,24 @@ _Command = TypeVar("_Command", bound=Callable[..., object])
 
 
 def format_option(*others: str) -> Callable[[_Command], _Command]:
-    choice = click.Choice(["text", "json", *others])
+    choice = click.Choice(["text", "json", "html", "markdown", *others])
     return click.option("--format", "form", type=choice, default="text", show_default=True)
 
 
 def show(report: Report, form: str, if_nothing: str) -> int:
-    """Prints the report, and returns the exit status."""
+    """Prints the report, and returns the exit status. Each renderer is imported when needed."""
     if form == "json":
         from whyhang.report import json
 
         sys.stdout.buffer.write(json.render(report))
+    elif form == "html":
+        from whyhang.report import html
+
+        sys.stdout.buffer.write(html.render(report, if_nothing))
+    elif form == "markdown":
+        from whyhang.report import markdown
+
+        sys.stdout.buffer.write(markdown.render(report, if_nothing).encode())
     elif form == "github":
         from whyhang.report import github
 
@@ -32,11 +40,7 @@ def show(report: Report, form: str, if_nothing: str) -> int:
     else:
         from whyhang.report.terminal import Terminal
 
-        terminal = Terminal(sys.stdout)
-        for finding in report.findings:
-            terminal.show(finding)
-        if not report.findings:
-            terminal.say(if_nothing)
+        Terminal(sys.stdout).show_report(report, if_nothing)
     return status(report)
 
 

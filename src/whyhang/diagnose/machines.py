@@ -8,9 +8,10 @@ from whyhang.diagnose import describe
 from whyhang.diagnose.job import Job
 from whyhang.model import words
 from whyhang.model.finding import Whereabouts
+from whyhang.model.overview import Fact
 from whyhang.model.process import Link, Process
 
-_MOST_LOCATED, _MOST_NOTES = 64, 3
+_MOST_LOCATED, _MOST_NOTES, _MOST_VALUES = 64, 3, 16
 _OWN_TO_A_HOST = ("NCCL_HOSTID",)
 
 
@@ -36,17 +37,34 @@ def whereabouts(job: Job, culprits: Iterable[int]) -> tuple[Whereabouts, ...]:
 
 
 def differences(job: Job) -> Iterator[str]:
+    for fact in facts(job):
+        if fact.stands_out:
+            yield f"{fact.name} differs: {words.listed(map(' on '.join, fact.values))}"
+
+
+def facts(job: Job) -> tuple[Fact, ...]:
+    """The hosts, and then the versions and settings that should be the same on all ranks."""
     drivers = {host.name: host.driver for host in job.snapshot.hosts}
     known = {n: _set_up(r.process, drivers) for n, r in job.ranks.items() if r.process.torch}
-    for name in dict.fromkeys(name for each in known.values() for name in each):
+    names = dict.fromkeys(name for each in known.values() for name, value in each.items() if value)
+    found = []
+    for name in names:
         values = {number: each.get(name) or "unset" for number, each in known.items()}
-        if len(sides := sorted(describe.by_behaviour(values, values.get), key=len)) > 1:
-            each = (f"{values[side[0]]} on {words.ranks(side)}" for side in sides)
-            yield f"{name} differs: {words.listed(each)}"
+        sides = sorted(describe.by_behaviour(values, values.get), key=len)
+        shown = [(values[side[0]], words.ranks(side)) for side in sides[:_MOST_VALUES]]
+        if rest := sides[_MOST_VALUES:]:
+            shown.append((f"{len(rest):,} more", words.ranks(n for side in rest for n in side)))
+        found.append(Fact(name, tuple(shown), len(sides) > 1 and name != "host"))
+    return tuple(found)
 
 
 def _set_up(process: Process, drivers: dict[str, str]) -> dict[str, str]:
-    versions = {"torch": process.torch, "NCCL": process.nccl, "Python": process.python}
+    versions = {
+        "host": process.host,
+        "torch": process.torch,
+        "NCCL": process.nccl,
+        "Python": process.python,
+    }
     settings = {
         name: value
         for name, value in process.settings.items()

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import complaints, describe, machines
+from whyhang.diagnose import complaints, describe, machines, overview
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import (
     collective_mismatch,
@@ -79,17 +79,18 @@ def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     if root is not None and root.kind is Kind.INCONCLUSIVE:
         root = complaints.last_resort(job) or root
     found = (
-        root and _with_machines(job, _with_basis(job, root)),
+        root and _with_surroundings(job, _with_basis(job, root)),
         unsynced_gradients.find(job),
         not_watched.find_for_world(world) if world.witness.has_history else None,
     )
     return [_placed(job, finding) for finding in found if finding]
 
 
-def _with_machines(job: Case, finding: Finding) -> Finding:
+def _with_surroundings(job: Case, finding: Finding) -> Finding:
     links = () if finding.proven else machines.link_notes(job)
     notes = (*finding.evidence.notes, *links, *machines.differences(job))
-    return replace(finding, evidence=replace(finding.evidence, notes=notes))
+    evidence = replace(finding.evidence, notes=notes)
+    return replace(finding, evidence=evidence, overview=overview.of(job, finding.culprits))
 
 
 def _placed(job: Case, finding: Finding) -> Finding:

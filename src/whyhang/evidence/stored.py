@@ -13,7 +13,10 @@ from whyhang.evidence.records.testimony import Unreadable
 from whyhang.evidence.roster import Rendezvous, Roster
 from whyhang.evidence.sources import Sources
 from whyhang.model.finding import SCHEMA, Finding, Report
+from whyhang.model.overview import Overview
 from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
+
+OVERVIEWS = "overviews.json"  # what the page draws, for each finding of the report
 
 
 def report_in(folder: Path) -> Report:
@@ -24,9 +27,13 @@ def report_in(folder: Path) -> Report:
         report = msgspec.convert(document, Report)
     except (OSError, msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise Unreadable("holds a report.json that is cut off or corrupt") from error
-    return msgspec.structs.replace(
-        report, findings=tuple(map(_without_edits_in_words, report.findings))
-    )
+    findings = list(map(_without_edits_in_words, report.findings))
+    with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError, RecursionError):
+        drawn = msgspec.json.decode((folder / OVERVIEWS).read_bytes(), type=list[Overview | None])
+        findings = [
+            msgspec.structs.replace(f, overview=o) for f, o in zip(findings, drawn, strict=True)
+        ]
+    return msgspec.structs.replace(report, findings=tuple(findings))
 
 
 def _without_edits_in_words(finding: Finding) -> Finding:

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from whyhang.model.code import Span
+from whyhang.model.overview import Overview
 
 SCHEMA = 1
 FOUND = 3  # the exit status for a report with an error
@@ -111,6 +112,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     fix: str  # prose; lines that begin with four spaces are code
     edits: tuple[Edit, ...] = ()  # the fix as changes to the source, where it is that plain
     evidence: Evidence = Evidence()
+    overview: Overview | None = None  # for the page alone; no part of `report.json`
 
     def with_note(self, note: str) -> "Finding":
         return replace(self, evidence=replace(self.evidence, notes=(*self.evidence.notes, note)))

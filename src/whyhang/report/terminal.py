@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from whyhang.model import words
-from whyhang.model.finding import Checkup, Edit, Excerpt, Finding, Severity, Table
+from whyhang.model.finding import Checkup, Edit, Excerpt, Finding, Report, Severity, Table
 from whyhang.report import wording
 
 _WIDEST = 100
@@ -30,26 +30,25 @@ class Terminal:
         width = min(self._console.width, _WIDEST) if self._console.is_terminal else _WIDEST
         self._console.print(Text("\n").join([Text(), *_lines(finding, width), Text()]))
 
-    def show_trials(self, checkup: Checkup) -> None:
-        lines = [Text(printable(f"  {machine}")) for machine in checkup.machines[:_MOST_MACHINES]]
-        if hidden := len(checkup.machines[_MOST_MACHINES:]):
-            lines.append(Text(f"  and {hidden:,} more"))
-        lines.append(Text())
-        names = [
-            f"{each.backend}, {printable(each.setting) or 'as it is'}" for each in checkup.trials
-        ]
-        for name, tried in zip(names, checkup.trials, strict=True):
-            mark = ("passed", "bold green") if tried.passed else ("failed", "bold red")
-            detail = printable(tried.failure) or words.bandwidth(tried.bandwidth)
-            lines.append(
-                Text.assemble("  ", _pad(name, max(map(cell_len, names)) + 3), mark, f"   {detail}")
-            )
-        if checkup.untried:
-            lines += [Text(), Text(printable(f"  {checkup.untried}"))]
-        self._console.print(Text("\n").join([Text(), *lines, *[Text()] * (not checkup.findings)]))
+    def show_report(self, report: Report, if_nothing: str) -> None:
+        if isinstance(report, Checkup):
+            gap = [] if report.findings else [Text()]
+            self._console.print(Text("\n").join([Text(), *_trials(report), *gap]))
+        for finding in report.findings:
+            self.show(finding)
+        if not report.findings:
+            self.say(if_nothing)
 
     def say(self, message: str) -> None:
         self._console.print(Text.assemble(("whyhang: ", "bold"), printable(message)))
+
+
+def plain(finding: Finding) -> str:
+    return Text("\n").join(_lines(finding, _WIDEST)).plain
+
+
+def plain_trials(checkup: Checkup) -> str:
+    return Text("\n").join(_trials(checkup)).plain
 
 
 def printable(text: str) -> str:
@@ -140,3 +139,17 @@ def _edit(edit: Edit) -> Iterator[Text]:
             yield Text.assemble(
                 (f"  {number:>{digits}} ", _GUTTER), (f"{sign} {printable(line)}", style)
             )
+
+
+def _trials(checkup: Checkup) -> Iterator[Text]:
+    yield from (Text(printable(f"  {machine}")) for machine in checkup.machines[:_MOST_MACHINES])
+    if hidden := len(checkup.machines[_MOST_MACHINES:]):
+        yield Text(f"  and {hidden:,} more")
+    names = [f"{each.backend}, {printable(each.setting) or 'as it is'}" for each in checkup.trials]
+    yield from [Text()] if names else []
+    for name, tried in zip(names, checkup.trials, strict=True):
+        mark = ("passed", "bold green") if tried.passed else ("failed", "bold red")
+        detail = printable(tried.failure) or words.bandwidth(tried.bandwidth)
+        yield Text.assemble("  ", _pad(name, max(map(cell_len, names)) + 3), mark, f"   {detail}")
+    if checkup.untried:
+        yield from (Text(), Text(printable(f"  {checkup.untried}")))

@@ -17,6 +17,7 @@ import psutil
 from whyhang.evidence import network, procfs
 from whyhang.evidence.nodes.board import Board, write_whole
 from whyhang.evidence.nodes.views import Card
+from whyhang.evidence.stored import OVERVIEWS
 from whyhang.model import launch
 from whyhang.model.finding import Report
 from whyhang.probe import identity
@@ -71,7 +72,9 @@ class RunFolder:
 
     def _claim(self) -> bool:
         """Tells whether this node is the first."""
-        kept = (self.path / name for name in ("report.json", "journal", "sources.json"))
+        kept = (
+            self.path / name for name in ("report.json", "report.html", "journal", "sources.json")
+        )
         is_used = any(map(os.path.lexists, kept))
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not is_used:
@@ -136,6 +139,15 @@ class RunFolder:
                     folder.rmdir()
 
     def write_report(self, report: Report) -> None:
+        """The JSON comes last, since programs wait for it."""
+        if report.findings:
+            from whyhang.report import html  # a healthy job never pays for its libraries
+
+            self._write("report.html", html.render(report))
+            self._write(OVERVIEWS, msgspec.json.encode([each.overview for each in report.findings]))
+        else:
+            for name in ("report.html", OVERVIEWS):
+                (self.whole_path / name).unlink(missing_ok=True)
         self._write("report.json", json.render(report))
 
     def write_sources(self, texts: dict[str, str]) -> None:

@@ -175,7 +175,7 @@ class Watch(abc.ABC):
 
 def _last_word(report: Report, folder: RunFolder) -> str:
     if report.findings:
-        return f"full report: {folder.report}"
+        return f"full report: {folder.report.with_suffix('.html')}"
     watched = f"watched {words.amount(report.ranks, 'rank')}"
     if report.outcome is Outcome.FAILED:
         status = f" with status {report.job_status}" if report.job_status else ""

@@ -1,0 +1,112 @@
+"""The job that `benchmarks.cost` measures. For each line of stdin, it does that and prints a
+figure.
+"""
+
+import gc
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+DEPTH, WIDTH = 40, 256
+_trainers = {}
+
+
+def at_depth(work):
+    frame, depth = sys._getframe(), 3  # the work, all_reduce and its logging wrapper
+    while frame:
+        frame, depth = frame.f_back, depth + 1
+    return work() if depth >= DEPTH else at_depth(work)
+
+
+def warm(count):
+    """The process's CPU seconds for each of many calls in a row."""
+
+    def work():
+        tensor, began = torch.ones(4), time.process_time()
+        for _ in range(count):
+            dist.all_reduce(tensor)
+        return (time.process_time() - began) / count
+
+    return at_depth(work)
+
+
+def cold(count):
+    """The same for a call after 64 MB of other work has gone through the caches."""
+
+    def work():
+        tensor, other, taken = torch.ones(4), torch.zeros(2**24), []
+        for _ in range(count):
+            other += 1
+            began = time.process_time()
+            dist.all_reduce(tensor)
+            taken.append(time.process_time() - began)
+        return statistics.median(taken)
+
+    return at_depth(work)
+
+
+def ddp(rows):
+    return _step("DDP", rows)
+
+
+def fsdp(rows):
+    return _step("FSDP2", rows)
+
+
+def _step(wrapper, rows):
+    if wrapper not in _trainers:
+        layers = [
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0.0, batch_first=True) for _ in range(4)
+        ]
+        model = nn.Sequential(*layers)
+        if wrapper == "DDP":
+            model = DistributedDataParallel(model)
+        for part in (*layers, model) if wrapper == "FSDP2" else ():
+            fully_shard(part, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        _trainers[wrapper] = model, torch.optim.SGD(model.parameters(), 1e-4)
+        gc.freeze()
+    model, optimizer = _trainers[wrapper]
+    began = time.process_time()
+    model(torch.ones(rows, 32, WIDTH)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return time.process_time() - began
+
+
+def memory(_):
+    return psutil.Process().memory_info().rss
+
+
+def serve(rank, size, orders):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+    while order := orders.recv():
+        name, amount = order.split()
+        orders.send(globals()[name](int(amount)))
+
+
+def main(size):
+    forking, pipes = multiprocessing.get_context("fork"), []
+    for rank in range(size):
+        ours, theirs = forking.Pipe()
+        forking.Process(target=serve, args=(rank, size, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    for line in sys.stdin:
+        for pipe in pipes:
+            pipe.send(line)
+        os.write(1, f"\nfigure {max(pipe.recv() for pipe in pipes)}\n".encode())
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

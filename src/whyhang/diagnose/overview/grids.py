@@ -1,0 +1,61 @@
+"""Ranks against collectives, around the place where they parted or stopped."""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.job import Job
+from whyhang.diagnose.overview import stacks
+from whyhang.model import words
+from whyhang.model.events import Carries, Event, Lane
+from whyhang.model.overview import Cell, Grid, Made, Side
+
+_MOST_GRIDS, _MOST_SIDES = 3, 12
+_BEFORE, _AFTER = 19, 4
+
+
+class Grids:
+    def __init__(self, job: Job, culprits: frozenset[int]) -> None:
+        self._job, self._culprits = job, culprits
+        self.sites: dict[str, int] = {}
+        self.calls: dict[Made, int] = {}
+        self._known: dict[tuple[object, ...], int] = {}
+        places = {job.mismatch.lane: job.mismatch.position} if job.mismatch else {}
+        for call in sorted((wait.call for wait in job.waits.values()), key=lambda c: c.position):
+            if call.lane.carries is Carries.COLLECTIVES:
+                places.setdefault(call.lane, call.position)
+        for lane in () if places else job.pairing.lanes[:1]:
+            places[lane] = max(slot.position for slot in job.pairing.slots(lane))
+        self.drawn = tuple(self._grid(*place) for place in list(places.items())[:_MOST_GRIDS])
+
+    def _grid(self, lane: Lane, centre: int) -> Grid:
+        job = self._job
+        near = range(max(centre - _BEFORE, 0), centre + _AFTER + 1)
+        slots = [slot for at in near if (slot := job.pairing.slot(lane, at)).events]
+        members = [number for number in lane.members if number in job.ranks]
+        rows = {n: tuple(self._cell(n, slot.events.get(n)) for slot in slots) for n in members}
+        sides = describe.by_behaviour(rows, lambda n: (n in self._culprits, rows[n]))
+        sides.sort(key=lambda side: (side[0] not in self._culprits, -len(side)))
+        rest = [number for side in sides[_MOST_SIDES:] for number in side]
+        is_apart = job.pairing.slot(lane, centre) is job.mismatch or job.pairing.absent(
+            lane, centre
+        )
+        other = f", number {lane.index + 1} of those" if lane.index else ""
+        return Grid(
+            f"{lane.backend or 'the'} group of {words.ranks(lane.members)}{other}",
+            tuple(slot.position for slot in slots),
+            centre if is_apart else None,
+            tuple(
+                Side(words.ranks(s), s[0] in self._culprits, rows[s[0]])
+                for s in sides[:_MOST_SIDES]
+            ),
+            words.ranks(rest) if rest else "",
+        )
+
+    def _cell(self, number: int, event: Event | None) -> Cell | None:
+        if event is None or (call := event.call) is None:
+            return None
+        key = id(event.stack), call.op, call.elements, call.dtype, call.reduce_op, call.peer
+        if key not in self._known:
+            site = self.sites.setdefault(describe.site(self._job, event.stack), len(self.sites))
+            made = Made(describe.call(event), site, stacks.lines(self._job, event.stack))
+            self._known[key] = self.calls.setdefault(made, len(self.calls))
+        wait = self._job.waits.get(number)
+        return Cell(self._known[key], wait is not None and wait.event is event)
