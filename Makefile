@@ -31,6 +31,7 @@ lint: .venv/has-lint
 
 docs: .venv/has-whyhang
 	$(BIN)/python -m tools.cause_pages
+	$(BIN)/python -m tools.report_schema
 
 accuracy: .venv/has-test
 	$(BIN)/python -m benchmarks.recall

@@ -36,8 +36,7 @@ def test_a_cut_link_is_the_networks_fault_and_the_node_is_named(lab):
     results = lab.finish(processes)
     error = results[0].error
     assert (error["kind"], error["blame"], error["proven"]) == ("network", "machine", False)
-    assert "node2" in error["summary"].partition(":")[0]
-    assert error["culprits"] in ([2], [])  # if only one connection was in use, both ends are named
+    assert (error["culprits"], error["summary"].partition(":")[0]) == ([2], "node2 is cut off")
     assert [each.status for each in results] == [3, 3, 3]
 
 

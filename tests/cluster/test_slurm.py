@@ -73,7 +73,7 @@ def test_under_srun_each_rank_has_its_whyhang_and_the_job_one_report(lab, slurm)
 def test_a_batch_script_without_srun_is_told_to_use_it(lab, slurm):
     text = script("").replace("\ndist.init", f"{AS_A_RANK}dist.init")
     command = shlex.join([*WHYHANG, "run", "--timeout=3", "--", PYTHON, lab.jobs.write(text)])
-    assert slurm("sbatch", "--wait", "--nodes=3", f"--wrap={command}").returncode == 3
+    assert slurm("sbatch", "--wait", "--nodes=3", "--ntasks=3", f"--wrap={command}").returncode == 3
     (finding,) = the_report(lab)[1]["findings"]
     assert (finding["kind"], "Put `srun` before" in finding["fix"]) == ("rendezvous", True)
 

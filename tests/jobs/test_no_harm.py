@@ -264,6 +264,7 @@ def test_no_string_from_the_job_reaches_the_run_folder(jobs):
     jobs.env["API_TOKEN"] = secret
     text = script("""
     token = os.environ["API_TOKEN"]
+    password = "hunter2-secret"
     settings = {token: 1, "token": token}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int, token)

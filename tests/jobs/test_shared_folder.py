@@ -118,6 +118,23 @@ def test_sigterm_to_all_nodes_leaves_one_verdict(jobs):
     assert first.report["outcome"] == "failed"
 
 
+def test_a_job_that_winds_up_in_good_order_on_sigterm_has_its_verdict_withdrawn(jobs):
+    text = script("""
+    told = []
+    signal.signal(signal.SIGTERM, lambda *_: told.append(1))
+    dist.barrier()
+    while rank == 1 and not told:
+        time.sleep(0.1)
+    dist.barrier()
+    """)
+    processes = start(jobs, text, whyhang=hurried(3))
+    read_until(processes[0].stderr, "left running")
+    for process in processes:
+        process.send_signal(signal.SIGTERM)
+    for result in finish(jobs, processes):
+        result.assert_healthy()
+
+
 def test_a_job_outlives_its_shared_folder(jobs):
     processes = start(jobs, script(ONE_WAITS_FOR_INPUT))
     read_until(processes[1].stdout, "waiting")

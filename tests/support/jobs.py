@@ -14,6 +14,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import jsonschema
 import psutil
 
 from whyhang.model.finding import Edit
@@ -47,6 +48,12 @@ def train_step(batch):
     return batch.mean()
 
 """
+
+
+def checked(report):
+    """Every report that a test reads is held to the published schema."""
+    jsonschema.validate(report, json.loads((ROOT / "docs" / "report.schema.json").read_text()))
+    return report
 
 
 def script(body):
@@ -190,7 +197,7 @@ class Jobs:
 
     def report(self):
         path = self.out / "report.json"
-        return json.loads(path.read_text()) if path.exists() else None
+        return checked(json.loads(path.read_text())) if path.exists() else None
 
     def mended(self, finding, name="train.py"):
         """The script with the finding's edits applied, just as they are printed."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tests.snapshots.test_partings import CASES
 from tests.support.snapshots import findings, stalled
 from tools import cause_pages
+from whyhang.evidence.sources import masked
 from whyhang.model import words
 from whyhang.model.finding import Outcome, Report
 from whyhang.report import json as json_report
@@ -98,3 +99,18 @@ def test_a_wait_that_once_ended_by_itself_is_announced_again_only_when_far_longe
 def test_the_cause_pages_are_those_that_the_causes_give():
     pages = {path.name: path.read_text() for path in Path(cause_pages.FOLDER).glob("*.md")}
     assert pages == cause_pages.pages(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("line", "secret"),
+    [
+        ('HF_TOKEN = "correct-horse"', "correct-horse"),
+        ("login(api_key='p@ss/word+1')", "p@ss/word+1"),
+        ('os.environ["DB_PASSWORD"] = "tr0ub4dor"', "tr0ub4dor"),
+        ('connect("hf_aB3dE6gH9jK2mN5pQ8sT1vW4")', "aB3dE6gH9jK2mN5pQ8sT1vW4"),
+        ('tokenizer = "distilbert-base-uncased-finetuned-sst-2-english"', None),
+        ('token = os.environ["ANOTHER_TOKEN"]; pad_token = "<pad>"', None),
+    ],
+)
+def test_a_secret_in_the_source_is_masked_and_ordinary_strings_are_not(line, secret):
+    assert masked(line) == (line.replace(secret, "x" * len(secret)) if secret else line)

@@ -24,6 +24,8 @@ def demo() -> int:
     Example:
       whyhang demo
     """
+    if sys.platform != "linux":
+        raise click.UsageError("the demo watches a job, which needs Linux; on Windows, use WSL")
     if importlib.util.find_spec("torch") is None:
         raise click.UsageError(
             f"the demo trains a small model, so it needs torch: run `{sys.executable} -m pip "

@@ -17,6 +17,7 @@ from whyhang.model.snapshot import Host
 
 _OPEN, _OPENING = "01", "02"
 _UNANSWERED = {_OPEN: 3, _OPENING: 1}  # times that a packet was sent again
+_CONNECT = 1.5  # seconds, enough for one packet to be sent again
 _LOOKUP = 1.0  # seconds; a name server that is out of reach would take far longer
 
 
@@ -58,6 +59,17 @@ def taken_ports(ports: Collection[int], own: Collection[int]) -> tuple[int, ...]
     return tuple(
         {each.laddr[1] for each in listening if each.laddr and each.pid not in own} & {*ports}
     )
+
+
+def failing_link(name: str, port: int) -> tuple[Link, ...]:
+    """Connects and hangs up. A refusal is an answer too."""
+    if address := name and resolve(name):
+        try:
+            with contextlib.suppress(ConnectionRefusedError):
+                socket.create_connection((address, port), _CONNECT).close()
+        except OSError:
+            return (Link(address, port, was_open=False),)
+    return ()
 
 
 def dead_links(pid: int) -> tuple[Link, ...]:

@@ -11,10 +11,10 @@ from whyhang.evidence.nodes.board import Board
 from whyhang.evidence.nodes.merging import merge
 from whyhang.evidence.records.testimony import Unreadable
 from whyhang.evidence.roster import Rendezvous, Roster
-from whyhang.evidence.sources import Sources
 from whyhang.model.finding import SCHEMA, Finding, Report
 from whyhang.model.overview import Overview
 from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
+from whyhang.probe import layout
 
 OVERVIEWS = "overviews.json"  # what the page draws, for each finding of the report
 
@@ -47,13 +47,13 @@ def journals_in(folder: Path) -> Snapshot:
     roster = Roster(folder / "journal", is_stored=True)
     roster.refresh(0.0, {})
     journals = [member.journal for member in roster.members]
-    sources = Sources()
-    for journal in journals:
-        began = _changed_at(str(journal.file.with_name("control")))
-        sources.keep(file for file in journal.user_files if _changed_at(file) <= began)
+    sources: dict[str, str] = {}
+    with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeError):
+        kept = (folder / "journal" / layout.SOURCES).read_bytes()
+        sources = msgspec.json.decode(kept, type=dict[str, str])
     modules = {name: file for journal in journals for name, file in journal.modules.items()}
     worlds = tuple(map(_world, roster.worlds))
-    return Snapshot(worlds, sources=sources.texts, modules=modules, folder=os.getcwd())
+    return Snapshot(worlds, sources=sources, modules=modules, folder=os.getcwd())
 
 
 def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
@@ -75,13 +75,6 @@ def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
         for world in merged.snapshot.worlds
     )
     return msgspec.structs.replace(merged.snapshot, worlds=worlds)
-
-
-def _changed_at(file: str) -> float:
-    """A file that was edited after the run would give the wrong lines."""
-    with contextlib.suppress(OSError):
-        return os.path.getmtime(file)
-    return float("inf")
 
 
 def _world(rendezvous: Rendezvous) -> World:

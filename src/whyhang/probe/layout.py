@@ -19,6 +19,7 @@ FOLDER_VARIABLE = "WHYHANG_JOURNAL"
 NOTES, RING, ANSWER = ".notes", ".ring", ".answer"
 CONTROL = "control"
 DUMPS = "dumps"  # where faulthandler writes the stack of a thread that got SIGURG
+SOURCES = "sources.json"  # the watcher's copy of the user's files, by path
 HOSTS = "hosts"  # a folder with an empty file for each pid that has called whyhang.watch()
 CAUGHT_UP = "\0\n"  # the watcher tells a notebook that it has said all that it has to
 

@@ -56,6 +56,7 @@ def _letter(site: int) -> str:
 
 
 def _clipped(text: str) -> str:
+    text = text if len(text) <= _LONGEST_LABEL else text.partition(" (")[0]
     return (
         text
         if len(text) <= _LONGEST_LABEL

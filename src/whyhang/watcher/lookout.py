@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -105,6 +104,16 @@ class Lookout:
         for world in hung:
             self._settle(world)
         return hung
+
+    def acquit(self, index: int) -> None:
+        """Takes back the verdict of `interrupt`."""
+        if index != NO_WORLD:
+            self._delegate.keep(
+                self._observer.world(self._roster.worlds[index], Condition.FINISHED)
+            )
+        if self._verdicts.of(index) and not self._delegate.shares(index):
+            self._verdicts.record(index, [])
+            self._verdicts.say("the job has ended in good order; the notice above is withdrawn")
 
     def close_past_worlds(self, *, told_to_stop: bool, job_is_over: bool = False) -> None:
         for world in self._roster.worlds:
@@ -228,11 +237,7 @@ class Lookout:
             return  # a launcher that lingers after that is only its effect
         snapshot = self._observer.full_snapshot([world])
         findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
-        shown = {excerpt.file for finding in findings for excerpt in finding.evidence.excerpts}
-        files = {os.path.join(snapshot.folder, name) for name in shown}
-        files |= {file for file, label in snapshot.cells.items() if label in shown}
-        quoted = {file: snapshot.sources[file] for file in files & snapshot.sources.keys()}
-        self._verdicts.record(world.index, findings, quoted)
+        self._verdicts.record(world.index, findings)
         self._delegate.leave_for_explain(world)
 
     def _record_unwatched(self) -> None:

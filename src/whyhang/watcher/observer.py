@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from whyhang.diagnose.proof import is_debugged
 from whyhang.evidence import live, network, procfs
+from whyhang.evidence.nodes.board import write_whole
 from whyhang.evidence.roster import Rendezvous, Roster, Seat
-from whyhang.evidence.sources import Sources
+from whyhang.evidence.sources import Sources, masked
 from whyhang.model import launch
 from whyhang.model.code import user_frame
 from whyhang.model.process import Process
@@ -40,7 +43,7 @@ class Observer:
         self._probes.close()
 
     def keep_cell(self, file: str, label: str, text: str) -> None:
-        self.cells[file], self._sources.texts[file] = label, text
+        self.cells[file], self._sources.texts[file] = label, masked(text)
 
     def poll(self, reaped: dict[int, int] | None = None) -> None:
         """`reaped` is the exit statuses of our own children that have ended."""
@@ -50,10 +53,18 @@ class Observer:
             self.silence.progress([member.pid])
             self._sightings.forget(member.pid)
         self.saw_torch |= bool(self.roster.members)
-        for member in self.roster.members:
-            self._sources.keep(member.journal.take_new_files())
+        self._keep_sources({f for m in self.roster.members for f in m.journal.take_new_files()})
         for pid in self._probes.pulsed():
             self._credit(pid)
+
+    def _keep_sources(self, files: set[str]) -> None:
+        """Beside the journals too, for `explain` if we are killed."""
+        known = len(self._sources.texts)
+        self._sources.keep(files)
+        if len(self._sources.texts) > known:
+            own = {f: text for f, text in self._sources.texts.items() if f not in self._libraries}
+            with contextlib.suppress(OSError):
+                write_whole(self._probes.folder / layout.SOURCES, msgspec.json.encode(own))
 
     def _credit(self, pid: int) -> None:
         """An import is progress for the rank above it, or for a world that still lacks a rank."""

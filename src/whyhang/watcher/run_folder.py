@@ -49,7 +49,8 @@ class RunFolder:
             self.report, self.board = self.path / "report.json", Board(self.path)
             self.whole_path = self.path.absolute()
             self.is_founder = self._claim()
-            nodes = launch.number(identity.settings(command, {}), "--nnodes")
+            settings = identity.settings(command, os.environ)
+            nodes = max(launch.number(settings, name) for name in ("--nnodes", "WORLD_SIZE"))
             self._expects_company = bool(step) or nodes > 1 or not self.is_founder
             self.journal = self._make_journal()
             self.board.post_card(self.name, self.card)
@@ -72,9 +73,7 @@ class RunFolder:
 
     def _claim(self) -> bool:
         """Tells whether this node is the first."""
-        kept = (
-            self.path / name for name in ("report.json", "report.html", "journal", "sources.json")
-        )
+        kept = (self.path / name for name in ("report.json", "report.html", "journal"))
         is_used = any(map(os.path.lexists, kept))
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not is_used:
@@ -149,9 +148,6 @@ class RunFolder:
             for name in ("report.html", OVERVIEWS):
                 (self.whole_path / name).unlink(missing_ok=True)
         self._write("report.json", json.render(report))
-
-    def write_sources(self, texts: dict[str, str]) -> None:
-        self._write("sources.json", msgspec.json.encode(texts))
 
     def _write(self, name: str, content: bytes) -> None:
         self.whole_path.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted

@@ -22,7 +22,6 @@ class Verdicts:
         self._terminal = Terminal(sys.stderr)
         self._by_world: dict[int, list[Finding]] = {}
         self._joint: set[int] = set()  # worlds that were judged for all nodes
-        self._sources: dict[str, str] = {}
         self._shown: set[tuple[object, ...]] = set()
         self._outcome = Outcome.RUNNING
         self._can_write = True
@@ -33,18 +32,12 @@ class Verdicts:
     def has_error(self, world: int) -> bool:
         return any(finding.severity is Severity.ERROR for finding in self.of(world))
 
-    def record(
-        self, world: int, findings: Iterable[Finding], sources: dict[str, str] | None = None
-    ) -> None:
+    def record(self, world: int, findings: Iterable[Finding]) -> None:
         """Replaces what was known of the world, and saves the report."""
         before, self._by_world[world] = self.of(world), list(findings)
         self._shown &= {_gist(finding) for finding in self._findings()}
         if before or self.of(world):
             self.save(Outcome.RUNNING)
-        if sources:
-            self._sources |= sources
-            with contextlib.suppress(OSError):
-                self.folder.write_sources(self._sources)
 
     def record_joint(self, world: int, findings: Iterable[Finding]) -> None:
         """The node that has judged it saves the report."""

@@ -153,9 +153,9 @@ class Watch(abc.ABC):
         for index in self._interrupted if self._outcome() is Outcome.FINISHED else ():
             # It was only slow, and has wound up in good order, as on a scheduler's warning.
             if index == NO_WORLD or self._roster.worlds[index].ended_well:
-                self._verdicts.record(index, [])
-                self._verdicts.say("the job has ended in good order; the notice above is withdrawn")
-        if self._delegate.has_company(look_now=True):
+                self._lookout.acquit(index)
+        # Under srun, a task that has yet to start will look for this one's last word.
+        if self._delegate.has_company(look_now=True) or self._folder.card.step:
             self._clear_away(self._report())
             report = self._await_other_nodes()
         else:

@@ -113,8 +113,8 @@ def _loopback_name(job: Case, process: Process) -> _Fault | None:
     named = [name for name in host.loopback_names if name != master or name == host.name]
     if has_met and named and "GLOO_SOCKET_IFNAME" not in settings:
         return (
-            f"the name {named[0]} resolves to loopback there, so its ranks give the other nodes an "
-            "address that leads nowhere",
+            f"the name {named[0]} resolves to loopback on {host.name}, so its ranks give the "
+            "other nodes an address that leads nowhere",
             f"set GLOO_SOCKET_IFNAME to the interface that has {address}; for good, map "
             f"{named[0]} to that address in its /etc/hosts",
         )

@@ -33,6 +33,9 @@ _ANYWHERE = (
 
 
 def find_for_job(snapshot: Snapshot, *, saw_torch: bool) -> Finding:
+    if error := next(filter(None, (process.fatal for process in snapshot.others)), None):
+        summary = f"the job died of {error.type} before it had a rank, so nothing was checked"
+        return _warning(summary, "mend that error first; its traceback is in the job's output")
     if snapshot.program in _BY_PROGRAM:
         fix = f"`{snapshot.program}` {_BY_PROGRAM[snapshot.program]}"
     elif saw_torch:

@@ -16,7 +16,7 @@ class Grids:
         self._job, self._culprits = job, culprits
         self.sites: dict[str, int] = {}
         self.calls: dict[Made, int] = {}
-        self._known: dict[tuple[object, ...], int] = {}
+        self._stacks: dict[int, int] = {}
         places = {job.mismatch.lane: job.mismatch.position} if job.mismatch else {}
         for call in sorted((wait.call for wait in job.waits.values()), key=lambda c: c.position):
             if call.lane.carries is Carries.COLLECTIVES:
@@ -30,8 +30,10 @@ class Grids:
         near = range(max(centre - _BEFORE, 0), centre + _AFTER + 1)
         slots = [slot for at in near if (slot := job.pairing.slot(lane, at)).events]
         members = [number for number in lane.members if number in job.ranks]
-        rows = {n: tuple(self._cell(n, slot.events.get(n)) for slot in slots) for n in members}
-        sides = describe.by_behaviour(rows, lambda n: (n in self._culprits, rows[n]))
+        events = {n: [slot.events.get(n) for slot in slots] for n in members}
+        sides = describe.by_behaviour(
+            members, lambda n: (n in self._culprits, *(self._look(n, e) for e in events[n]))
+        )
         sides.sort(key=lambda side: (side[0] not in self._culprits, -len(side)))
         rest = [number for side in sides[_MOST_SIDES:] for number in side]
         is_apart = job.pairing.slot(lane, centre) is job.mismatch or job.pairing.absent(
@@ -43,19 +45,31 @@ class Grids:
             tuple(slot.position for slot in slots),
             centre if is_apart else None,
             tuple(
-                Side(words.ranks(s), s[0] in self._culprits, rows[s[0]])
+                Side(
+                    words.ranks(s),
+                    s[0] in self._culprits,
+                    tuple(self._cell(s[0], e) for e in events[s[0]]),
+                )
                 for s in sides[:_MOST_SIDES]
             ),
             words.ranks(rest) if rest else "",
         )
 
-    def _cell(self, number: int, event: Event | None) -> Cell | None:
+    def _look(self, number: int, event: Event | None) -> tuple[object, ...]:
+        """Equal for calls that are drawn alike."""
         if event is None or (call := event.call) is None:
+            return ()
+        if id(event.stack) not in self._stacks:  # hashing a stack for each of many ranks is slow
+            self._stacks[id(event.stack)] = hash(event.stack)
+        form = call.op, call.elements, call.dtype, call.reduce_op, call.peer
+        return self._stacks[id(event.stack)], form, self._is_waiting(number, event)
+
+    def _cell(self, number: int, event: Event | None) -> Cell | None:
+        if event is None:
             return None
-        key = id(event.stack), call.op, call.elements, call.dtype, call.reduce_op, call.peer
-        if key not in self._known:
-            site = self.sites.setdefault(describe.site(self._job, event.stack), len(self.sites))
-            made = Made(describe.call(event), site, stacks.lines(self._job, event.stack))
-            self._known[key] = self.calls.setdefault(made, len(self.calls))
-        wait = self._job.waits.get(number)
-        return Cell(self._known[key], wait is not None and wait.event is event)
+        site = self.sites.setdefault(describe.site(self._job, event.stack), len(self.sites))
+        made = Made(describe.call(event), site, stacks.lines(self._job, event.stack))
+        return Cell(self.calls.setdefault(made, len(self.calls)), self._is_waiting(number, event))
+
+    def _is_waiting(self, number: int, event: Event) -> bool:
+        return number in self._job.waits and self._job.waits[number].event is event

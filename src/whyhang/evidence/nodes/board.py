@@ -16,6 +16,7 @@ import functools
 import hashlib
 import os
 import uuid
+from enum import IntEnum
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,6 +29,16 @@ from whyhang.model.finding import Finding, Report
 
 FOLDER = "nodes"
 _Record = TypeVar("_Record")
+
+
+class Depth(IntEnum):
+    """How much a question asks for."""
+
+    STACKS = 0
+    IN_FULL = 1
+    WITH_REACH = (
+        2  # and whether the job's master can be reached, to tell which end of a link is dead
+    )
 
 
 class Ruling(Struct, frozen=True):
@@ -44,7 +55,7 @@ class Agenda(Struct, frozen=True):
     is_vacant: bool = True
     beat: int = 0  # changes for as long as the chair lives
     question: str = ""
-    in_full: bool = False
+    depth: Depth = Depth.STACKS
     rulings: tuple[Ruling, ...] = ()
     report: Report | None = None  # the job's last
     report_covers: tuple[str, ...] = ()

@@ -7,9 +7,9 @@ groups, and a group may have thousands of members, so each is stored once and re
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from msgspec import Raw, Struct, msgpack
+from msgspec import Meta, Raw, Struct, msgpack
 from msgspec.structs import replace
 
 from whyhang.model.code import Stack
@@ -19,6 +19,7 @@ from whyhang.model.snapshot import Host, Queue, Rank, Snapshot, World
 
 VERSION = 1
 _ALL_EVENTS, _FEWEST_EVENTS = 250_000, 16
+_Number = Annotated[int, Meta(ge=0, le=2**22)]
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -49,7 +50,7 @@ class Card(Struct, frozen=True):
 
 class _Lane(Struct, frozen=True, array_like=True):
     lane: Lane  # with its members, unless they are evenly spaced
-    spacing: tuple[int, int, int] | None
+    spacing: tuple[_Number, _Number, _Number] | None
 
 
 class _Rank(Struct, frozen=True, array_like=True):

@@ -26,7 +26,10 @@ class Attention:
         self._spells[world] = place, seconds
         usual = self._longest.get(place, 0.0)
         if seconds >= min(max(SETTLED, 2 * usual), self._most):
-            self._worried_until = now + _ALERT_FOR
+            self.worry(now)
+
+    def worry(self, now: float) -> None:
+        self._worried_until = now + _ALERT_FOR
 
     def note_company(self, now: float) -> None:
         """A rank here has got on to another call among all ranks, so no node is waiting

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from whyhang.diagnose import machines
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes import merging
-from whyhang.evidence.nodes.board import Agenda, Ruling
+from whyhang.evidence.nodes.board import Agenda, Depth, Ruling
 from whyhang.evidence.nodes.views import Key
 from whyhang.model import words
 from whyhang.model.finding import Finding, Severity
@@ -23,6 +24,7 @@ from whyhang.watcher.verdicts import Verdicts
 
 NOBODY = Key("", 0, 0)  # the job as a whole, while it has no rank
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _BEAT = 0.5, 10.0, 5.0
+_TOLD_TO_STOP = "the job has been told to stop"
 _NO_RANKS = World(0, 0, (), Condition.STALLED)
 
 
@@ -43,22 +45,24 @@ class Chair:
         self._lasted: dict[Key, float] = {}  # the silence of each standing notice
         self._longest = notices.Longest()
         self._began = self._next_question = self._next_beat = now
-        self._is_asking = self._wants_more = False
+        self._is_asking, self._next_depth = False, Depth.STACKS
 
     @property
     def is_needed(self) -> bool:
         """To finish a question, or to withdraw a notice."""
-        return self._wants_more or any(not ruling.is_final for ruling in self._rulings.values())
+        return bool(self._next_depth) or any(
+            not ruling.is_final for ruling in self._rulings.values()
+        )
 
     def step(self, now: float) -> None:
         if self._is_asking and self._inquiry.is_answered(now):
-            self._is_asking = self._wants_more = False
+            self._is_asking, self._next_depth = False, Depth.STACKS
             self._judge(now - self._inquiry.asked_at)
             pause = min(max(_SHORTEST_PAUSE, (now - self._began) / 4), _LONGEST_PAUSE)
-            self._next_question = now if self._wants_more else now + pause
+            self._next_question = now if self._next_depth else now + pause
             self._next_beat = now
         if not self._is_asking and now >= self._next_question and self.agenda.report is None:
-            self._inquiry.ask(now, in_full=self._wants_more)
+            self._inquiry.ask(now, self._next_depth)
             self._is_asking, self._next_beat = True, now
         if now >= self._next_beat:
             self._next_beat = now + _BEAT
@@ -73,7 +77,7 @@ class Chair:
             is_vacant=is_vacant,
             beat=self.agenda.beat + 1,
             question="" if is_vacant else self._inquiry.question,
-            in_full=self._inquiry.in_full,
+            depth=self._inquiry.depth,
             rulings=tuple(self._rulings.values()),
         )
         self._board.post_agenda(self.agenda)
@@ -88,8 +92,12 @@ class Chair:
             if key in merged.open:
                 job = Job(merged.snapshot, world)
                 self._assess(key, job, silent_for(job), took)
-            elif is_over or len(world.ranks) == world.size:
+            elif is_over or (len(world.ranks) == world.size and world.witness is Witness.PROBE):
                 self._close(key, merged.snapshot, world)
+            elif len(world.ranks) == world.size and key not in self._rulings:
+                # It was told to stop, and may be killed soon, or wind up in good order.
+                found = self._findings(key, merged.snapshot, world)
+                self._rulings[key] = Ruling(key, found, world.attempt, reason=_TOLD_TO_STOP)
         self._judge_whole(merged, is_over=is_over)
         if is_over or self._rulings != before:
             report = closing.report(views.values(), self._rulings.values(), mute)
@@ -128,8 +136,9 @@ class Chair:
             reason = ""
         else:
             return
-        if not self._inquiry.in_full:
-            self._wants_more = True
+        is_in_doubt = reason != DEADLOCKED and job.ranks and len(machines.ends(job)) == 1
+        if self._inquiry.depth < (needed := Depth.WITH_REACH if is_in_doubt else Depth.IN_FULL):
+            self._next_depth = max(self._next_depth, needed)
         elif reason:
             self._rule(key, job.snapshot, job.world, reason)
         else:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from whyhang.evidence.nodes.board import Agenda, Ruling
 from whyhang.evidence.nodes.views import Key
 from whyhang.model.finding import Report
-from whyhang.model.snapshot import World
+from whyhang.model.snapshot import Condition, World
 from whyhang.watcher.nodes.attention import Attention
 from whyhang.watcher.nodes.chair import NOBODY, Chair
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
@@ -56,6 +56,8 @@ class Delegate:
     def keep(self, world: World) -> None:
         if world.index != NO_WORLD and self._roster.worlds[world.index].is_partial:
             self._testimony.keep(world)
+            if world.condition is Condition.STALLED and self._has_company:
+                self._attention.worry(time.monotonic())
 
     def leave_for_explain(self, world: World) -> None:
         """The other nodes may have folders of their own."""
@@ -114,7 +116,7 @@ class Delegate:
         if agenda.question not in ("", self._answered) and not self._is_leaving:
             self._answered, self._has_company = agenda.question, True
             self._attention.stay_alert(now)
-            self._testimony.answer(agenda.question, in_full=agenda.in_full)
+            self._testimony.answer(agenda.question, agenda.depth)
         return self._obey({ruling.key: ruling for ruling in agenda.rulings})
 
     def _preside(self, now: float) -> None:

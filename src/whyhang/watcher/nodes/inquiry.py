@@ -2,7 +2,7 @@
 
 import uuid
 
-from whyhang.evidence.nodes.board import Board
+from whyhang.evidence.nodes.board import Board, Depth
 from whyhang.evidence.nodes.views import Card, View
 
 MUTE_AFTER = 30.0  # seconds; a node that lives reads the agenda at least twice in that time
@@ -15,14 +15,14 @@ class Inquiry:
 
     def __init__(self, board: Board) -> None:
         self._board = board
-        self.question, self.in_full, self.asked_at = "", False, 0.0
+        self.question, self.depth, self.asked_at = "", Depth.STACKS, 0.0
         self.views: dict[str, View] = {}
         self._mute: set[str] = set()
         self._names: list[str] = []
         self._last_heard: dict[str, str] = {}
 
-    def ask(self, now: float, *, in_full: bool) -> None:
-        self.question, self.in_full, self.asked_at = uuid.uuid4().hex, in_full, now
+    def ask(self, now: float, depth: Depth) -> None:
+        self.question, self.depth, self.asked_at = uuid.uuid4().hex, depth, now
         self.views = {name: view for name, view in self.views.items() if view.report}
         self._names = self._board.names()
 

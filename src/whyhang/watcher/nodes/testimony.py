@@ -6,9 +6,12 @@ import time
 
 from msgspec.structs import replace
 
+from whyhang.evidence import network
 from whyhang.evidence.nodes import views
+from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.nodes.views import Key, View
 from whyhang.evidence.roster import Rendezvous
+from whyhang.model import launch
 from whyhang.model.finding import Report
 from whyhang.model.snapshot import Snapshot, World
 from whyhang.probe import layout
@@ -45,8 +48,8 @@ class Testimony:
             self._card = card
             self._folder.board.post_card(self._folder.name, card)
 
-    def answer(self, question: str, *, in_full: bool) -> None:
-        observer = self._observer
+    def answer(self, question: str, depth: Depth) -> None:
+        observer, in_full = self._observer, depth >= Depth.IN_FULL
         if in_full:
             observer.examine(may_disturb=False)
         else:
@@ -61,6 +64,7 @@ class Testimony:
             for each in self._roster.live_worlds
             if each.is_partial and each.index not in self._closed
         ]
+        live = list(map(_with_reach, live)) if depth is Depth.WITH_REACH else live
         view = self._view(question, live, in_full=in_full)
         silent_for = None if self._roster.live_worlds else observer.silence.of_job
         sees_everything = not in_full or observer.sees_everything()
@@ -89,3 +93,10 @@ class Testimony:
             for w in worlds
         )
         return View(question, replace(snapshot, worlds=()), parts)
+
+
+def _with_reach(world: World) -> World:
+    first = world.ranks[0]
+    links = first.process.dead_links + network.failing_link(*launch.master(first.process.settings))
+    first = replace(first, process=replace(first.process, dead_links=links))
+    return replace(world, ranks=(first, *world.ranks[1:]))

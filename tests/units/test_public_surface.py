@@ -1,0 +1,124 @@
+"""What users may rely on. Add to these lists freely; whatever is in them has to keep working."""
+
+import inspect
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import click
+import pytest
+
+import whyhang
+from tests.support.jobs import ROOT, WHYHANG, checked
+from tools import report_schema
+from whyhang import cli
+from whyhang.model.finding import Kind
+
+FLAGS = {
+    "run": "--timeout --keep --on-hang --out",
+    "attach": "--format",
+    "explain": "--format",
+    "check": "--format",
+    "doctor": "--python --nnodes --node-rank --node_rank --master-addr --master_addr --master-port --master_port --format",
+    "demo": "",
+}
+KINDS = """divergent-branch uneven-inputs collective-mismatch wait-cycle unused-parameters
+model-mismatch join-misuse swallowed-exception rank-died stuck-in-code dataloader-stall fork-unsafe
+rendezvous exit-hang transport network device-mismatch device-stall straggler unsynced-gradients
+not-watched rank-missing inconclusive"""
+STORED = sorted((ROOT / "tests" / "stored_runs").glob("*/*.tar.gz"))
+
+
+def test_the_commands_have_these_flags_and_an_example_each():
+    commands = cli.whyhang.commands
+    options = {n: [p for p in c.params if isinstance(p, click.Option)] for n, c in commands.items()}
+    assert {n: " ".join(o for p in each for o in p.opts) for n, each in options.items()} == FLAGS
+    assert all(re.search(rf"Example:\s+whyhang {name}", c.help) for name, c in commands.items())
+
+
+def test_python_has_these_names_and_arguments(snapshot):
+    assert whyhang.__all__ == ["watch"]
+    public = {"watch": whyhang.watch} | {n: getattr(whyhang.sync, n) for n in whyhang.sync.__all__}
+    bare = {
+        name: str(
+            inspect.Signature(
+                [p.replace(annotation=p.empty) for p in inspect.signature(each).parameters.values()]
+            )
+        )
+        for name, each in public.items()
+    }
+    assert bare == snapshot
+
+
+def test_the_report_has_these_fields_and_kinds_and_its_schema_is_current():
+    assert report_schema.FILE.read_text() == report_schema.text(), "run `make docs`"
+    schema = json.loads(report_schema.text())
+    assert (
+        " ".join(schema["properties"])
+        == "schema ranks outcome job_status findings machines trials untried"
+    )
+    assert " ".join(schema["$defs"]["Finding"]["required"]) == (
+        "kind severity blame proven world culprits whereabouts cause summary fix edits evidence"
+    )
+    assert [kind.value for kind in Kind] == KINDS.split()
+
+
+def commands_in_the_docs():
+    texts = (file.read_text() for file in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
+    found = (
+        re.findall(
+            r"(?m)(?:^|[`$ ])whyhang ((?:run|attach|explain|check|doctor|demo)\b[^`\n|#>]*)", text
+        )
+        for text in texts
+    )
+    return sorted(
+        {
+            line.rstrip("\\ ")
+            for lines in found
+            for line in lines
+            if not re.search(r"\[|\.\.\.", line)
+        }
+    )
+
+
+@pytest.mark.parametrize("line", commands_in_the_docs())
+def test_each_command_in_the_docs_is_accepted(line):
+    name, *words = shlex.split(re.sub(r"\$\{?\w+\}?", "1", line))
+    cli.whyhang.commands[name].make_context(name, words)
+
+
+@pytest.mark.parametrize("archive", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_run_folder_of_any_release_opens_whole(archive, tmp_path):
+    subprocess.run(["tar", "-xf", archive, "--one-top-level=run"], cwd=tmp_path, check=True)
+
+    def explained(form):
+        return subprocess.run(
+            [*WHYHANG, "explain", f"--format={form}", "run"],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        ).stdout
+
+    (finding,) = checked(json.loads(explained("json")))["findings"]
+    (excerpt,) = finding["evidence"]["excerpts"]
+    assert (finding["kind"], finding["culprits"]) == ("divergent-branch", [1])
+    assert excerpt["lines"][finding["cause"]["line"] - excerpt["first_line"]].endswith("# cause")
+    assert "The last collectives" in explained("html")
+
+
+def test_there_is_a_stored_run_of_each_form():
+    assert {archive.name.partition(".")[0] for archive in STORED} == {"ended", "killed", "nodes"}
+
+
+@pytest.mark.parametrize("system", ["darwin", "win32"])
+@pytest.mark.parametrize("words", [["run", "true"], ["attach"], ["doctor"], ["demo"]])
+def test_what_needs_linux_says_so_in_one_line(system, words, monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["whyhang", *words])
+    monkeypatch.setattr(sys, "platform", system)
+    with pytest.raises(SystemExit, match="2"):
+        cli.main()
+    said = capsys.readouterr()
+    assert (said.out, said.err.count("\n"), "Linux" in said.err) == ("", 1, True)
