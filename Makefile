@@ -3,13 +3,16 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-versions stress bench lint docs accuracy
+.PHONY: demo test test-all test-cluster test-versions stress bench lint docs accuracy
 
 demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
 
 test: .venv/has-test
 	$(BIN)/pytest -q
+
+test-all: .venv/has-test
+	$(BIN)/pytest -q -m "slow or not slow"
 
 test-cluster: .venv/has-test
 	$(BIN)/pytest -q -m cluster

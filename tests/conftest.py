@@ -22,6 +22,8 @@ def pytest_runtest_setup(item):
     for mark, reason in ON_REQUEST.items():
         if item.get_closest_marker(mark) and mark not in item.config.option.markexpr:
             pytest.skip(reason)
+    if item.get_closest_marker("slow") and not item.config.option.markexpr:
+        pytest.skip("a further variation; `make test-all` runs it")
 
 
 @pytest.fixture

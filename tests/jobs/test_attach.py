@@ -65,6 +65,7 @@ def test_a_deadlock_is_explained_from_any_process_and_with_any_right(jobs):
 
 
 @pytest.mark.job
+@pytest.mark.slow
 def test_a_rank_that_is_slow_is_no_error_and_outlives_readers_that_are_killed(jobs):
     text = script("""
     def evaluate():

@@ -149,6 +149,7 @@ def test_a_deadlock_is_proven_and_blamed_on_the_first_call_that_differs(run, nam
     assert (result.error["proven"], result.status) == (True, 3)
 
 
+@pytest.mark.slow
 def test_a_rank_stuck_on_the_host_is_blamed_though_its_own_calls_look_unfinished(run):
     result, text = run(
         "train_step(torch.ones(4, 2))\nif rank == 1:\n    queue.Queue().get()  # cause\ntrain_step(torch.ones(4, 2))",
@@ -182,7 +183,7 @@ synchronize()
     assert "whyhang doctor" in result.error["fix"]
 
 
-@pytest.mark.parametrize("counters", [True, False])
+@pytest.mark.parametrize("counters", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_a_slow_device_and_a_slow_host_are_left_alone(run, counters):
     body = """
 spin_on_device(seconds=4 * rank)

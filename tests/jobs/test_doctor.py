@@ -39,6 +39,7 @@ def with_hanging_trials(jobs):
     }
 
 
+@pytest.mark.slow
 def test_a_trial_that_hangs_is_ended_at_its_limit(jobs):
     with_hanging_trials(jobs)
     result = jobs.bare(

@@ -96,6 +96,7 @@ def test_transformers_a_callback_that_stops_one_process(jobs):
     assert "`control`" in result.error["fix"]
 
 
+@pytest.mark.slow
 def test_a_branch_inside_an_unknown_library_is_shown_beside_the_users_call(jobs):
     library = jobs.folder / "site-packages"
     library.mkdir()
@@ -116,6 +117,7 @@ def test_a_branch_inside_an_unknown_library_is_shown_beside_the_users_call(jobs)
     assert result.verdict[2] == marked_line(text)
 
 
+@pytest.mark.slow
 def test_fsdp1_a_state_dict_on_one_rank(jobs):
     text = script("""
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP

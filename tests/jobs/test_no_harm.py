@@ -83,6 +83,7 @@ def impatient_whyhang():
     return [sys.executable, "-c", code]
 
 
+@pytest.mark.slow
 def test_the_job_outlives_the_watcher_and_says_so_once(jobs):
     text = script("""
     train_step(torch.ones(4, 2))
@@ -176,6 +177,7 @@ def test_calls_that_are_traced_refused_or_planned_to_time_out_raise_no_alarm(job
     jobs.run(jobs.forked(text)).assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_pending_timer_may_yet_break_a_cycle(jobs):
     text = script("""
     if rank == 0:
@@ -197,6 +199,7 @@ def test_batches_and_steps_on_one_rank_count_as_progress(jobs):
     jobs.run(jobs.forked(text), "--timeout", "3").assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_debugger_pauses_the_timeout(jobs):
     text = script("""
     if rank == 0:

@@ -44,6 +44,7 @@ def test_early_stopping_kept_in_an_object_is_decided_together(jobs):
     )
 
 
+@pytest.mark.slow
 def test_a_stop_that_only_rank_0_decides_is_passed_on(jobs):
     body = """
     for step in range(5):
@@ -56,6 +57,7 @@ def test_a_stop_that_only_rank_0_decides_is_passed_on(jobs):
     check(jobs, body, "divergent-branch", [0])
 
 
+@pytest.mark.slow
 def test_a_while_loop_on_a_local_value_is_decided_together(jobs):
     body = """
     loss, batches = 9.0, iter(DataLoader(torch.linspace(4, 0, 16).view(8, 2) + rank))
@@ -66,6 +68,7 @@ def test_a_while_loop_on_a_local_value_is_decided_together(jobs):
     check(jobs, body, "divergent-branch", [0])
 
 
+@pytest.mark.slow
 def test_a_batch_skipped_long_before_the_stall_is_found(jobs):
     body = """
     data = torch.ones(30, 2)
@@ -80,6 +83,7 @@ def test_a_batch_skipped_long_before_the_stall_is_found(jobs):
     assert "at batch 4" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_metric_that_only_some_batches_have_gets_a_zero(jobs):
     body = """
     def measure(batch):
@@ -97,6 +101,7 @@ def test_a_metric_that_only_some_batches_have_gets_a_zero(jobs):
     check(jobs, body, "divergent-branch", [0])
 
 
+@pytest.mark.slow
 def test_a_head_skipped_in_a_helper_is_named_though_ddp_raises(jobs):
     body = """
     class Net(nn.Module):
@@ -214,6 +219,7 @@ def test_a_metric_inside_join_that_completes_with_a_wrong_sum_is_still_an_error(
     ],
     ids=["no_sync", "a constant loss"],
 )
+@pytest.mark.slow
 def test_a_backward_that_averages_on_one_rank_only_is_traced_to_its_branch(jobs, step):
     data = "torch.tensor([[1.0, 1], [1, 1], [rank, 0], [1, 1]])"
     text = script(f"for batch in DataLoader({data}):\n    {step}\ndist.barrier()\n")

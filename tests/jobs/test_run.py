@@ -109,6 +109,7 @@ def test_a_port_that_another_process_holds_is_named(jobs, launcher):
     assert result.error["summary"].startswith(f"port {port} on ")
 
 
+@pytest.mark.slow
 def test_a_lock_left_by_a_killed_build_is_named_with_its_cure(jobs):
     text = script("""
     from torch.utils.cpp_extension import load_inline
@@ -135,6 +136,7 @@ def test_a_restart_gets_over_a_deadlock_which_becomes_a_warning(jobs):
     ]
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_to_its_next_trial_after_one_is_ended(jobs):
     hung = shlex.join(jobs.forked(script(PARTING)))
     jobs.write(script("print('second trial', train_step(torch.ones(4, 2)))"), "next.py")
@@ -143,6 +145,7 @@ def test_a_sweep_goes_on_to_its_next_trial_after_one_is_ended(jobs):
     assert (result.status, result.report["outcome"], result.error["world"]) == (3, "finished", 0)
 
 
+@pytest.mark.slow
 def test_a_launcher_that_waits_for_ever_is_ended_with_its_ranks(jobs):
     text = script("""
     def work(rank, results):
@@ -161,6 +164,7 @@ def test_a_launcher_that_waits_for_ever_is_ended_with_its_ranks(jobs):
     assert (result.status, result.report["job_status"]) == (3, None)
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_that_is_stuck_before_init_is_named(jobs):
     text = script("""
     def work(rank):
@@ -235,6 +239,7 @@ def test_reductions_in_another_order_are_an_error_though_the_job_finishes(jobs):
     )
 
 
+@pytest.mark.slow
 def test_the_source_is_shown_as_it_was_when_the_job_started(jobs):
     text = script("dist.barrier()\nprint('ready', flush=True)\nopen('go').read()" + PARTING)
     os.mkfifo(jobs.folder / "go")
@@ -245,6 +250,7 @@ def test_the_source_is_shown_as_it_was_when_the_job_started(jobs):
     assert "if rank == 1:" in jobs.finish(process).stderr
 
 
+@pytest.mark.slow
 def test_a_parting_is_found_after_the_ring_has_wrapped(jobs):
     text = script(
         "for step in range(17_000):\n    optimizer.step()\n    step % 100 or dist.barrier()"
@@ -262,6 +268,7 @@ def test_the_demo_hangs_explains_and_finishes(jobs):
 
 
 @pytest.mark.parametrize("hiding", [[PYTHON, "-I"], ["env", "PYTHONPATH=/nowhere", PYTHON]])
+@pytest.mark.slow
 def test_ranks_without_the_probe_are_neither_ended_nor_called_healthy(jobs, hiding):
     text = script('dist.init_process_group("gloo", rank=0, world_size=1)\ntime.sleep(3)')
     result = jobs.run([*hiding, jobs.write(text)], "--timeout", "1")

@@ -62,6 +62,7 @@ def test_a_deadlock_across_nodes_is_proven_and_all_exit_alike(jobs):
     assert not jobs.processes()
 
 
+@pytest.mark.slow
 def test_a_healthy_job_leaves_the_shared_folder_alone_while_it_trains(jobs):
     text = script("""
     from pathlib import Path
@@ -100,6 +101,7 @@ def test_a_notice_is_shown_on_every_node_and_withdrawn_there(jobs):
     assert not (jobs.folder / "alert").exists()
 
 
+@pytest.mark.slow
 def test_a_crash_on_one_node_is_the_verdict_and_the_status_of_both(jobs):
     text = script("dist.barrier()\nrate = {0: 0.1}[rank]  # cause\ndist.barrier()")
     first, second = finish(jobs, start(jobs, text))
@@ -107,6 +109,7 @@ def test_a_crash_on_one_node_is_the_verdict_and_the_status_of_both(jobs):
     assert first.status == second.status == first.report["job_status"] != 0
 
 
+@pytest.mark.slow
 def test_sigterm_to_all_nodes_leaves_one_verdict(jobs):
     text = script(ONE_WAITS_FOR_INPUT)
     processes = start(jobs, text, whyhang=hurried(3))
@@ -135,6 +138,7 @@ def test_a_job_that_winds_up_in_good_order_on_sigterm_has_its_verdict_withdrawn(
         result.assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_shared_folder(jobs):
     processes = start(jobs, script(ONE_WAITS_FOR_INPUT))
     read_until(processes[1].stdout, "waiting")
@@ -144,6 +148,7 @@ def test_a_job_outlives_its_shared_folder(jobs):
     assert [(each.status, each.errors) for each in finish(jobs, processes)] == [(0, [])] * 2
 
 
+@pytest.mark.slow
 def test_explain_merges_the_folders_of_nodes_that_shared_none(jobs):
     text = script(EARLY_STOP)
     finish(jobs, start(jobs, text, "--timeout=3", out="runs/node-{}"))

@@ -58,6 +58,7 @@ def test_workers_forked_after_openmp_are_explained_in_the_cell(jobs):
     assert "ending" not in said
 
 
+@pytest.mark.slow
 def test_a_branch_in_another_cell_is_named_under_sync_launch(jobs):
     said = run_notebook(
         jobs,
@@ -69,6 +70,7 @@ def test_a_branch_in_another_cell_is_named_under_sync_launch(jobs):
     assert "Cell In[2]:4 in fit" in said
 
 
+@pytest.mark.slow
 def test_accelerates_notebook_launcher_is_covered(jobs):
     said = run_notebook(
         jobs,
@@ -79,6 +81,7 @@ def test_accelerates_notebook_launcher_is_covered(jobs):
     assert "Cell In[2]:4 in fit" in said, said
 
 
+@pytest.mark.slow
 def test_lightnings_ddp_notebook_is_covered(jobs):
     module = """\
 import lightning as L
@@ -146,6 +149,7 @@ def test_a_healthy_script_gets_its_report_before_it_exits(jobs):
     assert report_of(jobs)["outcome"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_script_whose_ranks_were_ended_exits_with_3(jobs):
     result = jobs.bare(jobs.plain(SPAWNER.format(root="1 - rank")))
     assert (result.returncode, report_of(jobs)["outcome"]) == (3, "ended"), result.stderr

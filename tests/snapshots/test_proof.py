@@ -152,21 +152,17 @@ def test_a_gpu_that_has_not_started_a_call_that_the_others_have_is_stalled():
     assert "CUDA_LAUNCH_BLOCKING=1" in finding.fix
 
 
-def test_matching_calls_that_do_not_complete_blame_no_rank_and_no_line():
+def test_matching_calls_that_do_not_complete_blame_the_machine_and_no_rank():
     (finding,) = findings(all_waiting("gloo"))
-    assert (finding.kind, finding.culprits, finding.cause, finding.proven) == (
-        "inconclusive",
-        (),
-        None,
-        False,
-    )
+    assert (finding.kind, finding.culprits, finding.blame) == ("network", (), "machine")
+    assert not finding.proven
 
 
 @pytest.mark.parametrize(
     ("settings", "kind"),
     [
         (({}, {}), "device-mismatch"),
-        (({"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}), "inconclusive"),
+        (({"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}), "network"),
     ],
 )
 def test_two_ranks_on_one_gpu_are_told_from_two_that_each_call_theirs_number_0(settings, kind):

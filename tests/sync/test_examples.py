@@ -23,14 +23,30 @@ def example(name, nprocs, *flags):
 
 def assert_learns(result, ranks):
     result.assert_healthy(ranks)
-    assert float(re.search(r"held-out accuracy ([\d.]+\d)", result.stdout)[1]) >= 0.95
+    print(reached := re.search(r"held-out accuracy ([\d.]+\d)", result.stdout)[0])
+    assert float(reached.split()[-1]) >= 0.95
 
 
+@pytest.mark.slow
 def test_mixed_precision_logs_histograms_through_an_overflow(jobs):
     assert_learns(jobs.run(example("mixed_precision", 2)), 2)
     events = EventAccumulator(str(jobs.folder / "runs" / "mixed_precision")).Reload()
     assert events.Scalars("loss scale")[0].value < 2**24
     assert "gradients/0.weight" in events.Tags()["histograms"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        (name, ranks)
+        for name in ("mixed_precision", "segmentation", "custom_operator")
+        for ranks in (1, 3)
+    ]
+    + [("grid_search", 2), ("grid_search", 3)],
+)
+def test_each_script_learns_on_the_other_numbers_of_ranks(jobs, name, ranks):
+    assert_learns(jobs.run(example(name, ranks)), ranks)
 
 
 def test_grid_search_keeps_the_best_trial_and_not_the_last(jobs):
@@ -39,6 +55,7 @@ def test_grid_search_keeps_the_best_trial_and_not_the_last(jobs):
     assert (best["width"], best["lr"]) != (128, 0.1)
 
 
+@pytest.mark.slow
 def test_custom_operator_under_torchrun(jobs):
     assert_learns(jobs.run(jobs.torchrun((EXAMPLES / "custom_operator.py").read_text(), 2)), 2)
 

@@ -104,6 +104,7 @@ def test_a_raw_collective_is_explained_when_a_rank_runs_out(jobs):
     assert "all_reduce" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_raw_collective_is_explained_when_a_rank_skips_it(jobs):
     body = "if not batch.any():  # cause\n            continue"
     text = script(LOOP.format(data="[[1.0, 1], [rank, 0], [1, 1]]", mark="", body=body))

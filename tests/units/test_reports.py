@@ -84,14 +84,14 @@ def test_a_wait_that_once_ended_by_itself_is_announced_again_only_when_far_longe
 
         record = say = lambda *_: None
 
-    notices = Notices(Silent(), after=60)
-    assert not notices.is_due(0, "checkpoint", 59)
-    assert notices.is_due(0, "checkpoint", 60)
+    notices = Notices(Silent())
+    assert not notices.is_due(0, "checkpoint", 59, 60)
+    assert notices.is_due(0, "checkpoint", 60, 60)
     notices.post(0, "checkpoint", 60)
-    assert not notices.is_due(0, "checkpoint", 80)
+    assert not notices.is_due(0, "checkpoint", 80, 60)
     notices.withdraw(0)
     assert [
-        notices.is_due(0, place, seconds)
+        notices.is_due(0, place, seconds, 60)
         for place, seconds in (("checkpoint", 200), ("checkpoint", 240), ("elsewhere", 60))
     ] == [False, True, True]
 

@@ -54,13 +54,13 @@ class Backwards:
 
     def caller(self) -> tuple[int, int] | None:
         """On one of autograd's own threads, the thread and stack that called backward."""
-        running = self._current()
+        running = self._current() if self._running else None
         if running is None or running.thread == get_native_id():
             return None
         return running.thread, self._journal.stack(under=running.stack)
 
     def issued(self, serial: int, blocks_host: bool) -> None:
-        running = self._current()
+        running = self._current() if self._running else None
         if running is None or not self.models.expects_gradients(running.thread):
             return
         if not running.calls:

@@ -30,6 +30,9 @@ class Lane:
         self.calls = self.digest = 0
 
 
+Route = tuple[Lane, int, int]  # for calls of one kind: their lane, form note and checksum
+
+
 class Group:
     """What the journal needs of a process group. It holds no reference to the group itself."""
 
@@ -38,6 +41,7 @@ class Group:
         self.impatient = timeout < layout.PATIENCE
         self.backends: dict[str, str] = {}  # by device type
         self.lanes: dict[tuple[str, str, int], Lane] = {}  # by backend, what it carries, and peer
+        self.routes: dict[object, Route] = {}
 
 
 class Groups:

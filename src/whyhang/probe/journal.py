@@ -15,6 +15,7 @@ from .pulse import Pulse
 
 MOST_STACKS = 20_000  # keeps memory flat under code that is generated without end
 _MOST_ERRORS = 500
+_RECORDS_AT, _SLOTS, _SIZE = layout.RECORDS_AT, layout.RECORD_SLOTS, layout.RECORD.size
 
 
 class Journal:
@@ -133,8 +134,8 @@ class Journal:
             return 0
         serial = self.head = next(self._serials)
         layout.RECORD.pack_into(
-            ring, _offset(serial), serial, state, impatient, kind, thread, stack,
-            time.monotonic(), detail, *call, serial,
+            ring, _RECORDS_AT + serial % _SLOTS * _SIZE, serial, state, impatient, kind, thread,
+            stack, time.monotonic(), detail, *call, serial,
         )  # fmt: skip
         layout.HEAD.pack_into(ring, 0, self.head)
         return serial
@@ -144,18 +145,15 @@ class Journal:
             at = layout.LANES_AT + lane % layout.LANE_SLOTS * layout.LANE.size
             layout.LANE.pack_into(self.ring, at, lane, calls)
 
-    def set_state(self, serial: int, state: int) -> None:
-        self._amend(serial, layout.STATE_AT, state)
+    def set_state(self, serial: int, state: int, field: int = layout.STATE_AT) -> None:
+        if serial and self.ring is not None and 0 <= self.head - serial < _SLOTS:
+            self.ring[_RECORDS_AT + serial % _SLOTS * _SIZE + field] = state
 
     def set_failed(self, serial: int, error: BaseException) -> None:
         self.set_state(serial, state_after(error))
 
     def set_impatient(self, serial: int) -> None:
-        self._amend(serial, layout.IMPATIENT_AT, 1)
-
-    def _amend(self, serial: int, field: int, value: int) -> None:
-        if serial and self.ring is not None and 0 <= self.head - serial < layout.RECORD_SLOTS:
-            self.ring[_offset(serial) + field] = value
+        self.set_state(serial, 1, layout.IMPATIENT_AT)
 
     def go_blind(self) -> None:
         """Tells the watcher that calls may be missing from here on, so that it proves nothing."""
@@ -166,7 +164,3 @@ class Journal:
 def state_after(error: BaseException) -> int:
     said = str(error.args[0]).lower() if isinstance(error, RuntimeError) and error.args else ""
     return layout.TIMED_OUT if "timed out" in said or "timeout" in said else layout.FAILED
-
-
-def _offset(serial: int) -> int:
-    return layout.RECORDS_AT + serial % layout.RECORD_SLOTS * layout.RECORD.size

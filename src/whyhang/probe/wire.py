@@ -49,7 +49,7 @@ class Reader:
     def __init__(self, operator: Operator, schema: Any) -> None:
         self.name = operator.name
         names = [argument.name for argument in schema.arguments]
-        self._defaults = [argument.default_value for argument in schema.arguments]
+        self._defaults = tuple(argument.default_value for argument in schema.arguments)
 
         def find(*spellings: str) -> int | None:
             return next((names.index(name) for name in spellings if name in names), None)
@@ -62,22 +62,25 @@ class Reader:
         self.timeout = find("timeout")
         self.is_async = find("async_op", "asyncOp")
         self._reduce_op = find("reduce_op")
+        self._tells_op: bool | None = None  # older releases do not
         self._splits = find("input_split_sizes"), find("output_split_sizes")
 
     def complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher leaves out trailing arguments that have their default value."""
-        return (*args, *self._defaults[len(args) :])
+        return args + self._defaults[len(args) :]
 
     def reduce_op(self, args: tuple[Any, ...]) -> str:
-        if self._reduce_op is None or not args[self._reduce_op]._has_method("op"):
+        if self._reduce_op is None:
             return ""
-        return _REDUCE_OPS[args[self._reduce_op].op()]
+        if self._tells_op is None:
+            self._tells_op = args[self._reduce_op]._has_method("op")
+        return _REDUCE_OPS[args[self._reduce_op]._get_method("op")()] if self._tells_op else ""
 
     def size(self, args: tuple[Any, ...], own: list[Any], members: int, me: int) -> int:
         if "barrier" in self.name or own[0].is_sparse:
             return 0
         if self.agreed is None:
-            return sum(map(_bytes, own))
+            return _bytes(own[0]) if len(own) == 1 else sum(map(_bytes, own))
         if self.name != "all_to_all":
             return sum(map(_bytes, flatten(args[self.agreed])))
         sent, received = (

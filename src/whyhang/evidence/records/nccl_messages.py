@@ -43,7 +43,7 @@ class Messages:
     def __init__(self, said: Testimonies) -> None:
         self._said = said
         self._running: dict[int, Recorded] = {}
-        self.has_timeout = self._is_labelled = False
+        self._is_labelled = False
 
     def take(self, text: str, labelled: int | None) -> bool:
         """Tells whether the text held a whole message. `labelled` is the global rank, if known."""
@@ -72,7 +72,6 @@ class Messages:
 
     def _call(self, testimony: Testimony, group: Group | None, number: int | None) -> Recorded:
         """Each timeout is printed several times, with the group in only some of the lines."""
-        self.has_timeout = True
         for made in testimony.calls:
             if number in (None, made.number) or made.number is None:
                 made.number = made.number or number
@@ -103,7 +102,7 @@ class Messages:
     def _signal(self, rank: int, group: Group | None, *counters: str) -> None:
         """These counters are the default group's, whichever group has timed out."""
         enqueued, completed = (max(int(each), 0) for each in counters)
-        testimony, self.has_timeout = self._said.of(rank), True
+        testimony = self._said.of(rank)
         testimony.queues.setdefault(DEFAULT, Queue(enqueued, -1, completed))
         if enqueued > completed and not any(m.group == DEFAULT for m in testimony.calls):
             self._call(testimony, DEFAULT, completed + 1)
@@ -137,7 +136,6 @@ class Messages:
                 made.setdefault(int(rank), theirs)
         for rank_number, each in (made | {int(sides[0][0]): own}).items():
             self._said.of(rank_number).calls = [each]
-        self.has_timeout = True
 
 
 _SOME_SUBGROUP = Group("unnamed")
