@@ -91,9 +91,7 @@ def calls():
 
 
 def steps():
-    """The difference of two steps is lost in their noise, so it is also derived from
-    their events.
-    """
+    """The cost of a step is lost in its noise, so it is also derived from its events."""
     cold = added_per_call(1, "cold 10", ("bare", "whyhang"))
     with folder() as jobs:
         # DETAIL crashes a healthy DDP job on gloo.

@@ -1,6 +1,4 @@
-"""The job that `benchmarks.cost` measures. For each line of stdin, it does that and prints a
-figure.
-"""
+"""The job that `benchmarks.cost` measures. It answers each order on stdin with a figure."""
 
 import gc
 import multiprocessing

@@ -12,8 +12,7 @@ ON_REQUEST = {
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-# A shell that starts the tests in the background has them ignore Ctrl-C, and jobs would inherit
-# that.
+# A shell has background commands ignore Ctrl-C, and the tests' jobs would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

@@ -1,6 +1,4 @@
-"""Checks many files. Each is read together with its neighbours: what it imports, and what imports
-it.
-"""
+"""Checks many files, each together with those that it imports and those that import it."""
 
 from __future__ import annotations
 

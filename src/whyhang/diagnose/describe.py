@@ -30,8 +30,7 @@ from whyhang.source.origins import Trail
 _MOST_COLUMNS = 4
 _NOWHERE = "an unknown line"
 _DDP = "torch/nn/parallel/distributed.py"
-# What a call that the user never wrote is for, by a library function on its stack. First match
-# wins.
+# What a call that the user never wrote is for, by the first of these that is on its stack.
 _PURPOSES = (
     ("whyhang/sync/_buckets.py", "send", "gradients"),
     ("whyhang/sync/", "exchange", "a meeting of whyhang.sync"),

@@ -82,9 +82,7 @@ class Forks:
         )
 
     def across(self, segments: dict[int, Segment]) -> Fork | None:
-        """Harmless differences, such as one rank's evaluation, can put the two at a test in
-        different hops.
-        """
+        """Harmless differences, as one rank's evaluation, can put a test in different hops."""
         mine, theirs = (self._tests_in(rank, segment) for rank, segment in segments.items())
         forks = []
         for path, ways in mine.items():
@@ -113,8 +111,7 @@ class Forks:
         if len(legs) < 2:
             return
         yield from self._along(one, other, *legs)
-        # A point that one rank passed in silence, the other may have passed too, and come round to
-        # again.
+        # A point that one passed in silence, the other may have passed too, and come back to.
         for near, far in (legs, legs[::-1]):
             route = self._route(far)
             if route and near.end in route.passed and near.end != near.start:
@@ -147,9 +144,7 @@ class Forks:
         yield from self._caught(one, other, my_leg, their_leg)
 
     def _by_rank_alone(self, path: Path, one: Walker, other: Walker) -> Iterator[Fork]:
-        """Either way fits both ranks, but a test on the rank lets only one of them get
-        to a jump.
-        """
+        """Either way fits both ranks, but a test on the rank lets only one get to a jump."""
         for edge in (TAKEN, NOT_TAKEN) if _is_condition(path[-1].node) else ():
             walkers = {edge: one, 1 - edge: other}
             if all(self._is_ruled_out(path[-1], 1 - way, each) for way, each in walkers.items()):

@@ -52,9 +52,7 @@ def in_pipeline(job: Job) -> Fork | None:
 
 
 def in_sync_loop(job: Job) -> Fork | None:
-    """One rank makes a raw call in the body of `sync.steps`, while another waits for its turn's
-    end.
-    """
+    """One rank makes a raw call inside `sync.steps`, while another waits for the turn's end."""
     waits = job.waits if job.in_trouble else {}
     meeting = [n for n, wait in waits.items() if passes_through(wait.event.stack, _SYNC_LOOP)]
     raw = [n for n, wait in waits.items() if n not in meeting and wait.needs.intersection(meeting)]
@@ -80,9 +78,7 @@ def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | N
 
 
 def silent_backward(job: Job, segments: dict[int, Segment]) -> Fork | None:
-    """Between the same two calls, one of two ranks ran more backward passes that
-    averaged nothing.
-    """
+    """Between the same two calls, one rank ran more backward passes that averaged nothing."""
     passes = {
         rank: [hop for hop in itertools.pairwise(segment) if hop[0].act is Act.BACKWARD]
         for rank, segment in segments.items()

@@ -1,6 +1,4 @@
-"""Where the ranks run: their hosts and GPUs, what differs between them, and the links that are
-dead.
-"""
+"""Where the ranks run: their hosts and GPUs, what differs, and which links are dead."""
 
 from collections.abc import Iterable, Iterator
 

@@ -67,8 +67,7 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
     for wait in waits:
         lane = wait.call.lane
         if lane.carries is not Carries.COLLECTIVES:
-            # These have no history of their own, so the last call that the same ranks shared will
-            # do.
+            # These have no history of their own, so the last call that the ranks shared will do.
             shared = [each for each in job.pairing.lanes if set(each.members) >= set(lane.members)]
             lane = min(shared, key=lambda each: (-len(each.members), each.index), default=lane)
         counts = [job.ranks[n].counts.get(lane, 0) for n in lane.members if n in job.ranks]

@@ -75,8 +75,7 @@ class Waits:
             call.lane.blocks_host or event.state is State.ENTERED or call.lane in rank.queues
         )
         if needs and not is_certain:
-            # Without the device's counters: could it have completed, with garbage or without a
-            # peer?
+            # With no counters: could it have completed, with garbage or without a peer?
             others = self._pairing.slot(call.lane, call.position).calls.values()
             thread = thread_of(rank, event)
             spins = thread is not None and thread.activity is Activity.RUNNING
@@ -94,8 +93,7 @@ class Waits:
         if queue is None or event.state is State.ENTERED:
             return event.state is State.DONE
         outstanding = queue.enqueued - max(queue.completed, 0)
-        # Sends and receives are counted apart but reported in the same fields, so only zero is
-        # exact.
+        # Sends and receives are counted apart, in the same fields, so only zero is exact.
         shares = any(lane.is_pairwise and each == queue for lane, each in rank.queues.items())
         return outstanding == 0 or (
             not shares and count is not None and call.position < count - outstanding

@@ -112,9 +112,7 @@ class Rendezvous:
 
 class Roster:
     def __init__(self, folder: Path, *, is_stored: bool = False) -> None:
-        """A stored folder is left as it is, and its pids say nothing of this machine's
-        processes.
-        """
+        """A stored folder is left as it is, and its pids mean nothing on this machine."""
         self._folder, self._is_stored = folder, is_stored
         self._status = (lambda pid: procfs.Status(alive=True)) if is_stored else procfs.status
         self._names: set[str] = set()

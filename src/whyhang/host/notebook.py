@@ -35,8 +35,7 @@ class Notebook:
     def connect(self) -> None:
         self.far_end.close()
         self._shell.events.register("post_run_cell", self._after_cell)
-        # The kernel ties a threading.Thread's output to the cell that started it, not the running
-        # one.
+        # The kernel ties a threading.Thread's output to the cell that started it, for good.
         _thread.start_new_thread(self._relay, ())
 
     def _relay(self) -> None:

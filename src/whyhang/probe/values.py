@@ -44,8 +44,7 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
         return {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    # Here reading f_locals refills the dict that locals() returns, which then keeps the values
-    # alive.
+    # Here reading f_locals refills the dict of locals(), which then keeps the values alive.
     if frame.f_trace is not None or _SEES_LOCALS.intersection(frame.f_code.co_names):
         return {}
     shared = frame.f_locals

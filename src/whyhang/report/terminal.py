@@ -17,8 +17,7 @@ _WIDEST = 100
 _MOST_MACHINES = 8
 _GUTTER = "bold blue"
 _ACCENT = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow"}
-# Control characters, direction overrides and lone surrogates, any of which a file or a path may
-# hold.
+# Control characters, direction overrides and lone surrogates: a file or a path may hold any.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -1,6 +1,4 @@
-"""The table of calls that every rank has to make, the hidden ones too. Patterns match resolved
-names.
-"""
+"""The calls that every rank has to make, hidden ones too, as patterns of resolved names."""
 
 from fnmatch import fnmatchcase
 

@@ -8,9 +8,7 @@ from whyhang.source.module import Function
 
 
 def skipping(function: Function, node: Node) -> Iterator[tuple[Node, ast.AST]]:
-    """Each handler that goes on without the node, with the innermost loop or `try` that both are
-    in.
-    """
+    """Each handler that goes on without the node, with the innermost block around both."""
     flow = function.flow
     for handler in flow.nodes:
         if handler.role is not Role.HANDLER or not isinstance(handler.syntax, ast.ExceptHandler):

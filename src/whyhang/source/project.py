@@ -42,9 +42,7 @@ class Project:
         self._share_globals([self.modules[cell] for cell in cells if cell in self.modules])
 
     def _share_globals(self, cells: list[Module]) -> None:
-        """As if each cell imported the names that it does not define from the last one
-        that does.
-        """
+        """As if each cell imported the names that it lacks from the last one that has them."""
         own = {
             cell: {
                 *cell.top.assigned,

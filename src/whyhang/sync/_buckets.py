@@ -1,6 +1,4 @@
-"""Sums gradients over the ranks in buckets, which leave in one fixed order as backward
-fills them.
-"""
+"""Sums gradients over the ranks in buckets, which leave in a fixed order as they fill."""
 
 from __future__ import annotations
 

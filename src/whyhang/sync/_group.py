@@ -13,8 +13,7 @@ _PATIENCE = timedelta(minutes=30)
 _LENGTH = struct.Struct("<Q")
 _SHORT = 248  # a message of up to this many bytes travels with its length, in one collective
 
-# By default group. Both are torch's to end: one that outlives destroy_process_group can hang the
-# exit.
+# By default group. Torch ends both: one that outlives destroy_process_group can hang the exit.
 _host_groups: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 

@@ -1,6 +1,4 @@
-"""The program of one rank of `launch`. It is run by its path, and takes over the
-caller's sys.path.
-"""
+"""One rank of `launch`. It is run by its path, and takes over the caller's sys.path."""
 
 import _thread
 import contextlib

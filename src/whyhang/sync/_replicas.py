@@ -51,9 +51,7 @@ class Replica:
 
     @contextlib.contextmanager
     def idle_wrappers(self) -> Iterator[None]:
-        """DDP broadcasts buffers in forward even under no_sync, and an absent rank
-        would hang it.
-        """
+        """DDP's forward broadcasts buffers even under no_sync, which an absent rank hangs."""
         with contextlib.ExitStack() as stack:
             for module in self._model.modules():
                 if isinstance(module, DistributedDataParallel):

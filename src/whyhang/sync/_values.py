@@ -53,9 +53,7 @@ def _joined(parts: Sequence[Tensor]) -> tuple[Tensor, str] | None:
 
 
 def on_main(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Runs `fn` on rank 0, once all ranks have come. Every rank gets its result or its
-    exception.
-    """
+    """Runs `fn` on rank 0, once all ranks have come. All get its result or its exception."""
     meet("sync.on_main", lambda: None)
     return from_main("sync.on_main", lambda: fn(*args, **kwargs))
 

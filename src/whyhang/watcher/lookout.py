@@ -149,8 +149,7 @@ class Lookout:
     def _assess(self, rendezvous: Rendezvous) -> Hang | None:
         job = self._job(self._observer.world(rendezvous, latest=GLANCE))
         if job.deadlocked and not self._delegate.shares(rendezvous.index):
-            # Reading variables takes a moment, so the proof is drawn again from what is true after
-            # it.
+            # Reading variables takes a moment, so the proof is drawn again after it.
             self._observer.examine(may_disturb=False)
             job = self._job(self._observer.world(rendezvous))
             return Hang(self._settle(job.world), DEADLOCKED) if job.deadlocked else None

@@ -180,9 +180,7 @@ class Observer:
         )
 
     def full_snapshot(self, worlds: Sequence[World]) -> Snapshot:
-        """With the worlds beside them, the machine, and the source of the frameworks on their
-        stacks.
-        """
+        """With the other live worlds, the machine, and the source of the frameworks in use."""
         stacks = {event.stack for world in worlds for rank in world.ranks for event in rank.events}
         frames = {frame for stack in stacks for frame in stack}
         self._libraries |= {

@@ -80,9 +80,7 @@ def _every_rank_begins_with(scope: Scope, first: ast.Call, ops: dict[ast.Call, s
 
 
 def _wraps_round(hops: tuple[Hop, ...], peer: ast.expr | None) -> bool:
-    """A middle stage of a pipeline also receives and then sends, but from `rank - 1` with no
-    modulus.
-    """
+    """A pipeline's middle stage also receives and then sends, but with no modulus."""
     values = [peer, *(value for hop in hops if hop.definition for value in hop.definition.values)]
     parts = [
         part for value in values if value for part in ast.walk(value) if isinstance(part, ast.BinOp)

@@ -1,6 +1,4 @@
-"""Looks at a job's processes several times, to tell those that are stuck from those
-that are slow.
-"""
+"""Looks at a job's processes several times, to tell the stuck from the slow."""
 
 from __future__ import annotations
 

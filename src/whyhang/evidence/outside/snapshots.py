@@ -82,9 +82,7 @@ def _fork(stack: Stack, parent: Track | None) -> Fork | None:
 
 
 def _with_native_stack(process: Process, track: Track) -> Process:
-    """A stop can cut a sleep or a poll short, so only a thread that waits for a lock or spins gets
-    one.
-    """
+    """Only of a thread that waits for a lock or spins: a stop can cut a sleep or a poll short."""
     main, *others = process.threads or (Thread(0, ()),)
     if not track.is_still or main.activity not in (Activity.LOCK, Activity.RUNNING):
         return process

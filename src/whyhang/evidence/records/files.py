@@ -142,9 +142,7 @@ def is_run_folder(path: Path) -> bool:
 
 
 def under(path: str, depth: int = 0) -> Iterator[Input | Path]:
-    """The files at a path, and the run folders among them. Links to folders are followed only if
-    named.
-    """
+    """The files and run folders at a path. A link to a folder is followed only if named."""
     if os.path.basename(path) == "report.json" and is_run_folder(Path(path).parent):
         yield Path(path).parent
     elif path == "-" or not os.path.isdir(path):

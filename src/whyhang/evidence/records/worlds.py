@@ -148,7 +148,5 @@ def _event(made: Recorded, lanes: Lanes) -> Event:
 
 
 def _cut_off(stack: Stack) -> Event:
-    """Its call in another backend failed when the waiting ranks aborted, which is only
-    an effect.
-    """
+    """Its call in another backend failed only because the waiting ranks aborted."""
     return Event(Act.RAISED, State.FAILED, stack)

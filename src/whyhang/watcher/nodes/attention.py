@@ -32,9 +32,7 @@ class Attention:
         self._worried_until = now + _ALERT_FOR
 
     def note_company(self, now: float) -> None:
-        """A rank here has got on to another call among all ranks, so no node is waiting
-        for good.
-        """
+        """A rank here has made another call among all ranks, so no node is stuck."""
         self._next_read, self._worried_until = now + _IDLE_READ, 0.0
 
     def stay_alert(self, now: float) -> None:

@@ -166,13 +166,13 @@ class Chair:
         last = next((r for r in reversed(self._rulings.values()) if r.key != NOBODY), None)
         if key == NOBODY and last and _has_error(last.findings):
             return ()  # a launcher that lingers after that is only its effect
+        if key == NOBODY and not all(v.sees_everything for v in self._inquiry.views.values()):
+            return ()  # each node will say `not-watched` for itself
         return tuple(diagnose(snapshot, world))
 
 
 def is_proven(job: Job, took: float) -> bool:
-    """The answers came over `took` seconds. Ranks that were quiet for longer stood so
-    all at once.
-    """
+    """Ranks that were quiet for longer than the answers `took` all stood so at one moment."""
     is_fresh = all(job.ranks[number].quiet_for > took for number in job.deadlocked)
     return job.world.witness is Witness.PROBE and bool(job.deadlocked) and is_fresh
 

@@ -9,9 +9,7 @@ MUTE_AFTER = 30.0  # seconds; a node that lives reads the agenda at least twice 
 
 
 class Inquiry:
-    """An answer counts only if it repeats the question's token, so no clock of another
-    is trusted.
-    """
+    """An answer counts only if it repeats the question's token, so no clock is trusted."""
 
     def __init__(self, board: Board) -> None:
         self._board = board
