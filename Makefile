@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-cluster test-versions stress bench lint docs accuracy
+.PHONY: demo test test-all test-cluster test-versions test-installs stress bench lint docs accuracy
 
 demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
@@ -19,6 +19,9 @@ test-cluster: .venv/has-test
 
 test-versions: .venv/has-test
 	tools/test_versions.sh
+
+test-installs:
+	TORCH='$(TORCH)' tools/test_installs.sh
 
 stress: .venv/has-test
 	$(BIN)/pytest -q -m stress

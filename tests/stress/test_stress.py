@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.jobs import LIMIT, WHYHANG, Jobs, read_until, script
+from tests.support.jobs import LIMIT, ROOT, WHYHANG, Jobs, read_until, script
 from tests.support.programs import patched
 
 pytestmark = [pytest.mark.job, pytest.mark.stress]
@@ -54,7 +53,9 @@ def results(stdout):
 @pytest.fixture(scope="module")
 def bits(tmp_path_factory):
     jobs = Jobs(tmp_path_factory.mktemp("bare"))
-    (line,) = results(jobs.bare(jobs.forked(training())).stdout)
+    # Bare torch can deadlock as it drops the model, so that is left out here.
+    end = "dist.destroy_process_group = lambda: os._exit(0)\nmain()"
+    (line,) = results(jobs.bare(jobs.forked(training(end=end))).stdout)
     return [line]
 
 
@@ -157,7 +158,7 @@ def test_the_job_is_suspended_for_longer_than_the_timeout(jobs, bits, with_watch
 
 
 def test_a_rank_is_in_a_debugger_for_longer_than_the_timeout(jobs, bits):
-    debug = "def midway():\n    import pdb\n    print('midway', flush=True)\n    pdb.Pdb(stdin=open(0), nosigint=True).set_trace()\n    return"
+    debug = "def midway():\n    import pdb\n    print('midway', flush=True)\n    pdb.Pdb(stdin=open(0), stdout=sys.stdout, nosigint=True).set_trace()\n    return"
     process = jobs.start(jobs.forked(training(debug)), "--timeout=3", stdin=subprocess.PIPE)
     read_until(process.stdout, "midway")
     with pytest.raises(subprocess.TimeoutExpired):
@@ -176,24 +177,18 @@ def test_the_machine_is_overloaded(jobs, bits):
 
 
 def test_the_clock_is_stepped(jobs, bits):
-    """libfaketime steps the wall clock of the job and the watcher alone, by a day each way."""
-    if shutil.which("faketime") is None:
-        pytest.skip("needs libfaketime")
-    library = subprocess.check_output(
-        ["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True
-    )
-    jobs.env |= {
-        "LD_PRELOAD": library.strip(), "FAKETIME_TIMESTAMP_FILE": str(jobs.folder / jobs.write("+0", "clock")),
-        "FAKETIME_CACHE_DURATION": "1", "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-    }  # fmt: skip
+    library = jobs.folder / "stepped_clock.so"
+    source = ROOT / "tests" / "stress" / "stepped_clock.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    jobs.env["LD_PRELOAD"] = str(library)
     step = """
 def midway():
-    for offset in ("+1d", "-1d"):
+    for size in (2, 0):
         before = time.time()
         with open("clock", "w") as file:
-            file.write(offset)
-        while abs(time.time() - before) < 3600:
-            torch.optim.SGD([torch.ones(1)]).step()
+            file.truncate(size)
+        assert abs(time.time() - before) > 80_000
+        time.sleep(3)
 """
     assert_unharmed(jobs.run(jobs.forked(training(step)), "--timeout=20"), bits)
 
@@ -219,6 +214,8 @@ assert len(measure.get_data().lines(os.path.abspath(__file__))) > 8
 
 def test_the_profiler_records_the_job(jobs, bits):
     profiled = """
+with torch.profiler.profile():
+    pass  # torch garbles the names of modules that are imported while it records stacks
 with torch.profiler.profile(with_stack=True, record_shapes=True, profile_memory=True) as profile:
     main()
 assert sum(event.name == "gloo:all_reduce" for event in profile.events()) == 20
@@ -255,7 +252,7 @@ def test_a_job_is_untouched_when_another_beside_it_is_ended(jobs, bits):
 
 
 def test_whyhang_runs_inside_whyhang(jobs, bits):
-    slow = "def midway():\n    for batch in DataLoader(range(60)):\n        time.sleep(0.1)"
+    slow = "def midway():\n    for batch in DataLoader(range(60), generator=torch.Generator()):\n        time.sleep(0.1)"
     inner = [*WHYHANG, "run", "--out=inner", "--", *jobs.forked(training(slow))]
     assert_unharmed(jobs.run(inner, "--timeout=3"), bits)
     assert json.loads((jobs.folder / "inner" / "report.json").read_text())["ranks"] == 2

@@ -12,6 +12,7 @@ from whyhang.evidence import procfs
 from whyhang.evidence.journal import own_part
 from whyhang.model.code import Frame, Stack
 from whyhang.model.process import Activity, Thread
+from whyhang.probe import layout
 from whyhang.probe.files import PROBE
 
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine())
@@ -33,6 +34,7 @@ def signal_for_stacks(
 ) -> tuple[Thread, ...]:
     """Has faulthandler write each thread's own stack. One that does not come is left empty."""
     listens = procfs.catches(pid, signal.SIGURG) and procfs.has_open(pid, dumps)
+    listens = listens and not dumps.with_name(f"{pid}{layout.DEAF}").exists()
     found = []
     for thread in sorted(threads):
         activity = procfs.activity(pid, thread)

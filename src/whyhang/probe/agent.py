@@ -44,7 +44,10 @@ class Agent:
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         answered = layout.REQUEST.unpack(self._requests[:])[0]
+        is_deaf = False
         for poll in itertools.count(1):
+            if not is_deaf and (is_deaf := signal.getsignal(signal.SIGURG) != signal.SIG_DFL):
+                open(self._own_file(layout.DEAF), "w").close()
             sleep(_POLL)
             request, in_full = layout.REQUEST.unpack(self._requests[:])
             if request != answered and (in_full or self._journal.introduced):
@@ -65,10 +68,13 @@ class Agent:
             "fault_tolerant": "torchft" in sys.modules,
             "queues": queues.read() if self._journal.ring is not None else {},
         }
-        path = os.path.join(self._journal.folder, f"{os.getpid()}{layout.ANSWER}")
+        path = self._own_file(layout.ANSWER)
         with open(path + "~", "w") as file:
             file.write(json.dumps(answer))
         os.replace(path + "~", path)
+
+    def _own_file(self, suffix: str) -> str:
+        return os.path.join(self._journal.folder, f"{os.getpid()}{suffix}")
 
     def _watcher_lives(self) -> bool:
         """The watcher holds a lock on the control file for as long as it lives."""

@@ -17,6 +17,7 @@ VERSION = 1
 FOLDER_VARIABLE = "WHYHANG_JOURNAL"
 
 NOTES, RING, ANSWER = ".notes", ".ring", ".answer"
+DEAF = ".deaf"  # after its pid: the process has a handler of its own for SIGURG
 CONTROL = "control"
 DUMPS = "dumps"  # where faulthandler writes the stack of a thread that got SIGURG
 SOURCES = "sources.json"  # the watcher's copy of the user's files, by path
