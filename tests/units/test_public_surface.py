@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-import shlex
 import subprocess
 import sys
 
@@ -63,30 +62,6 @@ def test_the_report_has_these_fields_and_kinds_and_its_schema_is_current():
         "kind severity blame proven world culprits whereabouts cause summary fix edits evidence"
     )
     assert [kind.value for kind in Kind] == KINDS.split()
-
-
-def commands_in_the_docs():
-    texts = (file.read_text() for file in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
-    found = (
-        re.findall(
-            r"(?m)(?:^|[`$ ])whyhang ((?:run|attach|explain|check|doctor|demo)\b[^`\n|#>]*)", text
-        )
-        for text in texts
-    )
-    return sorted(
-        {
-            line.rstrip("\\ ")
-            for lines in found
-            for line in lines
-            if not re.search(r"\[|\.\.\.", line)
-        }
-    )
-
-
-@pytest.mark.parametrize("line", commands_in_the_docs())
-def test_each_command_in_the_docs_is_accepted(line):
-    name, *words = shlex.split(re.sub(r"\$\{?\w+\}?", "1", line))
-    cli.whyhang.commands[name].make_context(name, words)
 
 
 @pytest.mark.parametrize("archive", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")

@@ -56,6 +56,10 @@ def journals_in(folder: Path) -> Snapshot:
     return Snapshot(worlds, sources=sources, modules=modules, folder=os.getcwd())
 
 
+def has_views(folder: Path) -> bool:
+    return any(Board(folder).path.glob("*.view"))
+
+
 def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
     """The views of a job's nodes, unless they were merged while it ran."""
     boards = [Board(folder) for folder in folders]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -40,7 +41,7 @@ def explain(found: Sequence[Input | Path], advance: Callable[[int], object]) -> 
     records = reading.read([each for each in found if isinstance(each, Input)], advance)
     folders = [each for each in found if isinstance(each, Path)]
     reports += _of_nodes(folders)
-    for folder in () if reports else folders:
+    for folder in filterfalse(stored.has_views, folders) if reports else folders:
         try:
             reports.append(_of_run(folder))
         except Unreadable as refusal:
