@@ -28,6 +28,7 @@ stress: .venv/has-test
 
 bench: .venv/has-test
 	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.cost_profile
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

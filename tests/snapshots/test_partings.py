@@ -21,6 +21,18 @@ CASES = {
                 break
         dist.barrier()
     """),
+    "a break before a harmless test on the rank": (BRANCH, [1], "share of the data", """
+        for loss in DataLoader([[3, 1, 3][rank]] * 4):
+            dist.all_reduce()
+            if loss < 2:  # cause
+                break
+            dist.barrier()
+            if rank == 0:
+                dist.broadcast([1], 0)
+            else:
+                dist.broadcast([0], 0)
+        dist.barrier()
+    """),
     "the majority leaves and is still to blame": (BRANCH, [0, 2], "share of the data", """
         for loss in DataLoader([[1, 3, 1][rank]] * 4):
             dist.all_reduce()

@@ -168,7 +168,7 @@ class _Search:
         one, other = (behaviours[segment][0] for segment in pair)
         forks = self._along(pair, one, other)
         if position == stall:
-            return next(forks, None)
+            return next((fork for fork in forks if not self._is_harmless(fork)), None)
         if any(passes_through(mark.stack, _JOIN, "__exit__") for each in pair for mark in each):
             return None
         has_slipped = self._has_slipped(pair, (one, other))
@@ -191,6 +191,13 @@ class _Search:
         fork = self._forks.across(segments) or inferred.silent_backward(self._job, segments)
         if fork and not self._may_yet_call(fork):
             yield fork
+
+    def _is_harmless(self, fork: Fork) -> bool:
+        """Both arms make the same call, as for the root of a broadcast and the others."""
+        events = (walker.hop[1].event for walker in (fork.culprit, fork.other))
+        places = {e and e.call and (e.call.lane, e.call.position) for e in events}
+        have_paired = len(places) == 1 and None not in places and self._job.mismatch is None
+        return fork.deed is Deed.OTHER_CALL and have_paired
 
     def _may_yet_call(self, fork: Fork) -> bool:
         """A rank that is still at work has skipped nothing: it may call from another line."""
