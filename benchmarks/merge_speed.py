@@ -14,6 +14,8 @@ from whyhang.diagnose.job import Job
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes.board import Board
 from whyhang.evidence.nodes.merging import merge
+from whyhang.model.finding import Report
+from whyhang.report import html
 from whyhang.report.terminal import Terminal
 from whyhang.watcher.nodes.chair import is_proven
 from whyhang.watcher.silence import silent_for
@@ -43,9 +45,13 @@ def main(size=16384, per_node=8):
         job = Job(snapshot, snapshot.worlds[0])
         assert is_proven(job, 1.0)
         assert silent_for(job)
-        for finding in diagnose(snapshot, job.world):
-            Terminal(sys.stdout).show(finding)
-        print(f"{size:,} ranks on {len(views):,} nodes, {stored / 1e6:.0f} MB of views")
+        (finding,) = diagnose(snapshot, job.world)
+        Terminal(sys.stdout).show(finding)
+        page = html.render(Report(ranks=size, outcome=None, findings=(finding,)))
+        print(
+            f"{size:,} ranks on {len(views):,} nodes, {stored / 1e6:.0f} MB of views, a page of "
+            f"{len(page) / 1e3:.0f} kB"
+        )
         print(
             f"reading the files {reading:.2f} s; merged and judged in "
             f"{time.perf_counter() - began:.1f} s"
