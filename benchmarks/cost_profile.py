@@ -3,9 +3,14 @@
 One part after another is taken out of the probe, in one process, and the call is timed again.
 """
 
+import contextlib
+import gc
 import os
+import shutil
 import tempfile
 from pathlib import Path
+from statistics import median
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,37 +19,48 @@ from benchmarks.cost_job import warm
 from whyhang.evidence.live import Probes
 from whyhang.probe import collectives, imports, journal, wire
 
+ROUNDS = 40
 
-def microseconds():
-    return 1e6 * min(warm(300) for _ in range(100))
+
+@contextlib.contextmanager
+def without_kernels(hooks):
+    hooks._library._destroy()
+    yield
+    hooks._register_kernels()
 
 
 def main(folder):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_BUFFER_SIZE": "0"}
     torch.set_num_threads(1)
     watcher, plain_wait = Probes(Path(folder)), dist.Work.wait
-    hooks = []
-    install = collectives.Collectives.install
-    collectives.Collectives.install = lambda self: (hooks.append(self), install(self))
     imports.watch(folder)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    (hooks,) = (each for each in gc.get_objects() if type(each) is collectives.Collectives)
     parts = {
-        "walking the stack": lambda: setattr(journal.Journal, "stack", lambda _: 1),
-        "reading the reduce operator": lambda: setattr(wire.Reader, "reduce_op", lambda *_: ""),
-        "following the wait": lambda: setattr(dist.Work, "wait", plain_wait),
-        "reading the arguments and writing the journal": lambda: setattr(
-            hooks[0]._guard, "on", False
+        "walking the stack": lambda: patch.object(journal.Journal, "stack", lambda _: 1),
+        "reading the reduce operator": lambda: patch.object(
+            wire.Reader, "reduce_op", lambda *_: ""
         ),
-        "torch's call into a Python kernel that does nothing": lambda: hooks[0]._library._destroy(),
+        "following the wait": lambda: patch.object(dist.Work, "wait", plain_wait),
+        "reading the other arguments, and the journal": lambda: patch.object(
+            hooks._guard, "on", False
+        ),
+        "torch's call into a Python kernel that does nothing": lambda: without_kernels(hooks),
     }
-    before = whole = microseconds()
-    for name, take_out in parts.items():
-        take_out()
-        print(f"{before - (before := microseconds()):5.1f} µs  {name}")
-    print(f"{whole - before:5.1f} µs  in all, on a bare call of {before:.1f} µs")
+    rounds = []
+    for _ in range(ROUNDS):
+        with contextlib.ExitStack() as taken_out:
+            rounds.append([warm(500)])
+            for take_out in parts.values():
+                taken_out.enter_context(take_out())
+                rounds[-1].append(warm(500))
+    for at, name in enumerate(parts):
+        print(f"{1e6 * median(each[at] - each[at + 1] for each in rounds):5.1f} µs  {name}")
+    print(f"on a bare call of {1e6 * median(each[-1] for each in rounds):.1f} µs", flush=True)
     watcher.close()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(scratch)
+    main(scratch := tempfile.mkdtemp())
+    shutil.rmtree(scratch)
+    os._exit(0)  # the probe would note the exit in the folder that is gone

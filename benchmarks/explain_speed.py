@@ -1,5 +1,7 @@
-"""`whyhang explain` beside its peers: `python -m benchmarks.explain_speed log`, or `dumps
-FOLDER...`.
+"""`whyhang explain` beside its peers.
+
+python -m benchmarks.explain_speed log
+python -m benchmarks.explain_speed dumps FOLDER...
 
 A folder holds one job's Flight Recorder dumps, named trace_RANK.
 """
@@ -53,7 +55,7 @@ def main():
     parser.add_argument("kind", choices=["log", "dumps"])
     parser.add_argument("folders", nargs="*")
     parser.add_argument("--alone", action="store_true", help="leave out torchfrtrace")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     if options.kind == "log":
         on_a_log()
     for folder in options.folders:

@@ -214,11 +214,11 @@ assert len(measure.get_data().lines(os.path.abspath(__file__))) > 8
 
 def test_the_profiler_records_the_job(jobs, bits):
     profiled = """
-with torch.profiler.profile():
-    pass  # torch garbles the names of modules that are imported while it records stacks
 with torch.profiler.profile(with_stack=True, record_shapes=True, profile_memory=True) as profile:
     main()
-assert sum(event.name == "gloo:all_reduce" for event in profile.events()) == 20
+# As bytes, since bare torch too can garble the name of a module that was imported meanwhile.
+profile.export_chrome_trace(trace := f"trace-{os.getpid()}.json")
+assert open(trace, "rb").read().count(b'"gloo:all_reduce"') == 20
 """
     assert_unharmed(jobs.run(jobs.forked(training(end=profiled))), bits)
 

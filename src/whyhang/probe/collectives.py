@@ -40,6 +40,11 @@ class Collectives:
 
     def install(self) -> None:
         self._unbox_group, self._unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
+        self._register_kernels()
+        self._wrap_wait()
+        self._wrap_coalescing()
+
+    def _register_kernels(self) -> None:
         # The kernels last as long as this object does.
         self._library = torch.library.Library("c10d", "IMPL")
         for name, operator in wire.OPERATORS.items():
@@ -47,8 +52,6 @@ class Collectives:
                 overload = getattr(torch.ops.c10d, name).default
                 kernel = self._kernel(overload, wire.Reader(operator, overload._schema))
                 self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        self._wrap_wait()
-        self._wrap_coalescing()
 
     def _kernel(self, overload: Any, reader: wire.Reader) -> Callable[..., Any]:
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
