@@ -90,6 +90,81 @@ FAULTS = {
             torch.save(data, "cache.pt")
             dist.barrier()
     """),
+    "a library's decorator": (*BRANCH, """
+        from lightning.pytorch.utilities import rank_zero_only
+        @rank_zero_only  # cause
+        def snapshot(trainer):
+            trainer.save_checkpoint("last.ckpt")
+    """),
+    "a decorator of one's own": (*BRANCH, """
+        def on_first(work):
+            def maybe(*args):
+                return work(*args) if dist.get_rank() == 0 else None
+            return maybe
+        @on_first  # cause
+        def report(value):
+            dist.all_reduce(value)
+    """),
+    "a property": (*BRANCH, """
+        class Meter:
+            @property
+            def mean(self):
+                dist.all_reduce(self.total)
+                return self.total
+        if rank == 0:  # cause
+            print(Meter().mean)
+    """),
+    "metrics in a dict": (*BRANCH, """
+        import torchmetrics
+        metrics = {"top": torchmetrics.Accuracy()}
+        if rank == 0:  # cause
+            for name, metric in metrics.items():
+                print(name, metric.compute())
+    """),
+    "a plateau's learning rate": (*BRANCH, """
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        for batch in loader:
+            plateau.step(train_step(batch))
+            if plateau.get_last_lr()[0] < 1e-6:  # cause
+                break
+    """),
+    "a signal": ("divergent-branch", "warning", """
+        asked = False
+        def wind_up(*_):
+            global asked
+            asked = True
+        signal.signal(signal.SIGTERM, wind_up)
+        while not asked:  # cause
+            train_step(data)
+    """),
+    "a loop with next": ("uneven-inputs", "warning", """
+        stream = iter(files[rank::4])
+        while True:
+            try:
+                batch = next(stream)  # cause
+            except StopIteration:
+                break
+            train_step(batch)
+    """),
+    "an expert without tokens": ("unused-parameters", "warning", """
+        class Experts(nn.Module):
+            def __init__(self):
+                self.experts = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+            def forward(self, x, routes):
+                for number, expert in enumerate(self.experts):
+                    if (routes == number).any():  # cause
+                        x = expert(x)
+                return x
+        net = DDP(Experts())
+    """),
+    "a head that the batch picks": ("unused-parameters", "warning", """
+        class Heads(nn.Module):
+            def __init__(self):
+                self.heads = nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)})
+            def forward(self, batch):
+                return self.heads[batch["task"]](batch["x"])  # cause
+        net = DDP(Heads())
+    """),
     "a set": ("collective-mismatch", "error", """
         for name in set(metrics):  # cause
             dist.all_reduce(metrics[name])
@@ -224,6 +299,58 @@ HEALTHY = {
             return descend(depth - 1) if depth else climb(depth)
         def climb(depth):
             return descend(depth)
+    """,
+    "a total that is cached": """
+        import functools
+        @functools.cache
+        def total():
+            dist.all_reduce(data)
+        total()
+        if rank == 0:
+            print(total())
+    """,
+    "gradients that are averaged by hand": """
+        for each in model.parameters():
+            if each.grad is not None:
+                dist.all_reduce(each.grad)
+    """,
+    "a schedule that no metric steers": """
+        for batch in loader:
+            scheduler.step(train_step(batch))
+            if optimizer.param_groups[0]["lr"] < 1e-6:
+                break
+    """,
+    "a loader that is started again": """
+        stream = iter(files[rank::4])
+        for step in range(9):
+            try:
+                batch = next(stream)
+            except StopIteration:
+                stream = iter(files[rank::4])
+                batch = next(stream)
+            train_step(batch)
+    """,
+    "every layer of a list": """
+        class Stack(nn.Module):
+            def __init__(self):
+                self.layers = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+            def forward(self, x):
+                for number, layer in enumerate(self.layers):
+                    x = layer(x) + self.layers[number](x)
+                return x
+        net = DDP(Stack())
+    """,
+    "a side that makes its calls in a callback": """
+        if rank == 0:
+            def objective(trial):
+                dist.broadcast(data, 0)
+            study.optimize(objective)
+        else:
+            dist.broadcast(data, 0)
+    """,
+    "a checkpoint that may be a folder": """
+        if os.path.isdir(path):
+            dist.barrier()
     """,
     "a comment": """
         if rank == 0:  # whyhang: ignore[divergent-branch]

@@ -46,6 +46,18 @@ def test_lightning_a_key_that_one_rank_logs(jobs):
     assert "rank_zero_only=True" in result.error["fix"]
 
 
+@pytest.mark.slow
+@needs("lightning")
+def test_lightning_a_stream_that_is_shorter_on_one_rank(jobs):
+    stream = "class Stream(torch.utils.data.IterableDataset):\n    def __iter__(self):\n        return iter(torch.ones(4 - dist.get_rank(), 2))\n"
+    text = LIGHTNING.format(step="pass", strategy="ddp").replace(
+        "torch.arange(16.0).view(8, 2) % 4))", "Stream()))  # cause"
+    )
+    text = script(stream + text)
+    result = jobs.run(jobs.plain(text))
+    assert result.verdict == ("uneven-inputs", [1], marked_line(text)), result.stderr
+
+
 @needs("accelerate")
 def test_accelerate_launch_a_break_on_one_process(jobs):
     text = script("""

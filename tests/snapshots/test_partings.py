@@ -236,6 +236,137 @@ CASES = {
             dist.all_reduce()
         dist.barrier()
     """),
+    "a call of its own before the break": (BRANCH, [0, 2], "share of the data", """
+        for loss in DataLoader([[1, 3, 1][rank]] * 4):
+            dist.all_reduce()
+            if loss < 2:  # cause
+                dist.barrier()
+                break
+    """),
+    "a flag that a signal handler sets": (BRANCH, [1], "handles a signal", """
+        import types
+        signal, asked = types.SimpleNamespace(signal=lambda _, handler: rank == 1 and handler()), False
+        def wind_up():
+            global asked
+            asked = True
+        signal.signal(15, wind_up)
+        for step in range(4):
+            dist.all_reduce()
+            if asked:  # cause
+                break
+        dist.barrier()
+    """),
+    "a list that an inner function fills": (BRANCH, [2], "share of the data", """
+        def fit():
+            alarms = []
+            def see(loss):
+                if loss > 5:
+                    alarms.append(1)
+            for loss in DataLoader([[1, 1, 9][rank]] * 4):
+                dist.all_reduce()
+                see(loss)
+                if alarms:  # cause
+                    break
+            dist.barrier()
+        fit()
+    """),
+    "a test that nothing is known of, as the only way": (BRANCH, [1], "", """
+        oracle = eval("lambda: rank == 1")
+        for step in range(4):
+            dist.all_reduce()
+            if oracle():  # cause
+                break
+        dist.barrier()
+    """),
+    "a property that reduces": (BRANCH, [0], "the rank", """
+        class Meter:
+            @property
+            def mean(self):
+                dist.all_reduce()
+                return 1
+        meter = Meter()
+        for epoch in range(3):
+            is_best = rank == 0 and meter.mean < 2  # cause
+            dist.barrier()
+    """),
+    "the only way out of an endless loop": (BRANCH, [0], "the rank", """
+        step = 0
+        while True:
+            dist.all_reduce()
+            step += 1
+            if step >= 2 + rank * 9:  # cause
+                break
+        dist.barrier()
+    """),
+    "a helper that exits": (BRANCH, [2], "share of the data", """
+        def give_up():
+            sys.exit(1)
+        for loss in DataLoader([[3, 3, 1][rank]] * 4):
+            dist.all_reduce()
+            if loss < 2:  # cause
+                give_up()
+    """),
+    "a logger's level": (BRANCH, [0], "the rank", """
+        import logging
+        log = logging.Logger("train")
+        log.setLevel(10 if rank == 0 else 30)
+        for step in range(3):
+            if log.isEnabledFor(10):  # cause
+                dist.all_reduce()
+            dist.barrier()
+    """),
+    "a library's decorator": (BRANCH, [0], "", """
+        rank_zero_only = eval("lambda work: work if rank == 0 else lambda: None")
+        @rank_zero_only  # cause
+        def save():
+            dist.barrier()
+        for step in range(3):
+            dist.all_reduce()
+            save()
+    """),
+    "a loop that catches StopIteration": (UNEVEN, [2], "share of the data", """
+        stream = iter(list(range(8))[rank::3])
+        while True:
+            try:
+                item = next(stream)  # cause
+            except StopIteration:
+                break
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a loop that tests for the default of next": (UNEVEN, [2], "share of the data", """
+        stream = iter(list(range(8))[rank::3])
+        while True:
+            item = next(stream, None)  # cause
+            if item is None:
+                break
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "an exception under a test on the step": ("swallowed-exception", [1], "", """
+        def save():
+            share = 1 / (rank - 1)
+            dist.barrier()
+        for step in range(6):
+            dist.all_reduce()
+            if step % 3 == 2:
+                try:
+                    save()
+                except ZeroDivisionError:  # cause
+                    pass
+    """),
+    "stages whose sends cross": ("wait-cycle", [1, 2], "rank 2 waits for rank 1", """
+        def exchange(order):
+            for to in order:
+                if 0 <= to < 3:
+                    dist.send([1], to)  # cause
+        dist.barrier()
+        if rank > 0:
+            dist.recv([1], rank - 1)
+        if rank < 2:
+            dist.send([1], rank + 1)
+        exchange([rank + 1, rank - 1])
+    """),
     "a ring of sends": ("wait-cycle", [0, 1, 2], "rank 2 waits for rank 0", """
         dist.send([1], (rank + 1) % 3)  # cause
         dist.recv([1], (rank - 1) % 3)

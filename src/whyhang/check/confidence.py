@@ -1,27 +1,40 @@
 """How sure it is that a value differs between the ranks."""
 
 import ast
+import re
 
 from whyhang.check.scope import Scope
 from whyhang.model.finding import Severity
+from whyhang.source.flow import spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Tracer, Trail
 
 _SEEDERS = ("manual_seed", "seed", "seed_everything", "set_seed")
 _SEED_ALL = ("seed_everything", "set_seed")
 _LONGEST_SURE_TRAIL = 8
+_KINDS_OF_PATH = ("isfile", "isdir", "is_file", "is_dir")
+_WRITES = re.compile(
+    "save|dump|write|download|m(a?ke?)dir|extract|rename|remove|rmtree|touch|prepare"
+)
 
 
 def severity_of(scope: Scope, trail: Trail) -> Severity | None:
     """None if it is likelier to be equal."""
     if trail.origin is Origin.RANDOM:
         return _of_chance(scope, trail)
-    if trail.origin is Origin.SET_ORDER:
+    if trail.origin is Origin.SET_ORDER or _only_sorts_a_path(scope, trail):
         return None
     is_sure = trail.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK)
     return (
         Severity.ERROR if is_sure and len(trail.hops) <= _LONGEST_SURE_TRAIL else Severity.WARNING
     )
+
+
+def _only_sorts_a_path(scope: Scope, trail: Trail) -> bool:
+    """Whether it is a file or a folder is the same for all, unless this code changes that."""
+    asked = getattr(getattr(trail.source.syntax, "func", None), "attr", "")
+    called = (spelling(call.func).rpartition(".")[2] for call in scope.function.calls)
+    return asked in _KINDS_OF_PATH and not any(map(_WRITES.match, called))
 
 
 def _of_chance(scope: Scope, trail: Trail) -> Severity | None:

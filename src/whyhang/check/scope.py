@@ -51,7 +51,8 @@ class Scope:
         """The points that make some, in the order of the source."""
         if not self.communication.inside(self.function):
             return {}
-        points = (n for n in self.function.flow.nodes if n.role in (Role.CALL, Role.STATEMENT))
+        roles = (Role.CALL, Role.READ, Role.STATEMENT)
+        points = (node for node in self.function.flow.nodes if node.role in roles)
         found = {node: self.communication.of(node.syntax, self.function) for node in points}
         return {node: found[node] for node in sorted(found, key=_end) if found[node]}
 

@@ -11,7 +11,7 @@ from whyhang.diagnose.job import Job
 from whyhang.model.finding import Edit
 from whyhang.source import edits
 from whyhang.source.flow import TAKEN, within
-from whyhang.source.knowledge import Origin
+from whyhang.source.knowledge import SCHEDULED, Origin
 from whyhang.source.module import Module
 from whyhang.source.origins import trace_branch
 
@@ -55,6 +55,8 @@ class Dialect:
 def agree(job: Job, fork: Fork) -> Remedy:
     module, statement = fork.point.function.module, fork.point.node.syntax
     dialect, framework = Dialect.of(job, module), frameworks.in_use(job)
+    if remedy := _at_the_source(fork, dialect):
+        return remedy
     if framework is not None:
         return Remedy(framework.agree)
     imports = (
@@ -62,7 +64,6 @@ def agree(job: Job, fork: Fork) -> Remedy:
         if module.spell("torch")
         else (Edit(module.file, _first_import(module), (), ("import torch",)),)
     )
-    remedy = None
     if isinstance(statement, ast.If | ast.While) and edits.starts_line(module, statement):
         remedy = (
             _hoist(fork, statement, dialect)
@@ -74,6 +75,26 @@ def agree(job: Job, fork: Fork) -> Remedy:
     lines = [*dialect.vote("agreed", "condition"), "if agreed.item(): ..."]
     text = "have all ranks decide together, at a point that every rank reaches:\n"
     return Remedy(text + "\n".join(f"    {line}" for line in lines))
+
+
+def _at_the_source(fork: Fork, dialect: Dialect) -> Remedy | None:
+    """Where a vote would end the hang, but let the replicas drift apart."""
+    origin, test = fork.trail and fork.trail.origin, fork.point.node.test
+    if origin is Origin.GRADIENT:
+        return Remedy(
+            "reduce every parameter's gradient on every rank, with zeros where a rank has none:\n"
+            f"    if p.grad is None: p.grad = {dialect.torch}.zeros_like(p)"
+        )
+    read = {getattr(part, "attr", "") for part in (within(test) if test else ())}
+    if origin is Origin.DATA and not read.isdisjoint(SCHEDULED):
+        return Remedy(
+            "give the scheduler the same metric on every rank, or their learning rates differ "
+            "too:\n"
+            f"    metric = {dialect.torch}.tensor(float(metric){dialect.device})\n"
+            f"    {dialect.dist}.all_reduce(metric)\n"
+            f"    scheduler.step(metric / {dialect.dist}.get_world_size())"
+        )
+    return None
 
 
 def _average(job: Job, fork: Fork, dialect: Dialect) -> Remedy | None:

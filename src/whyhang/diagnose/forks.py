@@ -12,8 +12,8 @@ from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.model.code import below_user, user_frames
 from whyhang.model.events import Act, Event, State
-from whyhang.source import evaluate
-from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role
+from whyhang.source import counters, definitions, evaluate, handlers
+from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, reach, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point
 from whyhang.source.origins import Trail, trace_branch
@@ -61,6 +61,22 @@ class Fork:
     def point(self) -> Point:
         return self.path[-1]
 
+    @property
+    def empty_next(self) -> ast.Call | None:
+        """The `next(...)` that had nothing more for the culprit, if that is why it went its way."""
+        function, node = self.point.function, self.point.node
+        if self.deed is Deed.CAUGHT:
+            return handlers.exhausted_at(function, node)
+        match node.test if self.deed is Deed.LEFT_LOOP else None:
+            case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot()]):
+                made, _ = definitions.reaching(spelling(left), node, function)
+                values = [getattr(left, "value", left), *(v for each in made for v in each.values)]
+                calls = (
+                    value for value in values if isinstance(value, ast.Call) and value.args[1:]
+                )
+                return next((call for call in calls if spelling(call.func) == "next"), None)
+        return None
+
 
 class Forks:
     def __init__(self, job: Job) -> None:
@@ -73,13 +89,26 @@ class Forks:
         self._routes: dict[Leg, Route | None] = {}
 
     def best(self, one: Walker, other: Walker) -> Fork | None:
-        forks = [fork for fork in self._all(one, other) if fork.support >= _ENOUGH]
+        forks = list(self._all(one, other))
         # Of equals, the one nearest to the jump or the call.
         return max(
-            forks,
+            (fork for fork in forks if fork.support >= _ENOUGH),
             key=lambda fork: (fork.support, len(fork.path), _line(fork.point.node)),
-            default=None,
+            default=self._by_elimination(forks, one, other),
         )
+
+    def _by_elimination(self, forks: list[Fork], *walkers: Walker) -> Fork | None:
+        """Nothing shows why, but one test alone can have led to the two calls that do not pair."""
+        unpaired = self._job.mismatch.events if self._job.mismatch else {}
+        if not all(each.hop[1].event is unpaired.get(each.rank, ()) for each in walkers):
+            return None
+        possible = {
+            fork.path: fork
+            for fork in forks
+            if fork.support >= _HINT and not _only_counts(fork.point)
+        }
+        only = possible.popitem()[1] if len(possible) == 1 else None
+        return only if only and only.deed in (Deed.LEFT_LOOP, Deed.SKIPPED) else None
 
     def across(self, segments: dict[int, Segment]) -> Fork | None:
         """Harmless differences, as one rank's evaluation, can put a test in different hops."""
@@ -141,6 +170,13 @@ class Forks:
                 fetch = (*path[:-1], Point(path[-1].function, _fetch_of(path[-1])))
                 turn = [Leg(fetch, leg.end, TAKEN) for leg in (my_leg, their_leg)]
                 yield from self._caught(one, other, *turn)
+            elif fork and fork.deed is Deed.SKIPPED and not fork.trail and _only_counts(path[-1]):
+                # Both went in, and the counters differ because one has got out again.
+                turn = [Leg(path, leg.end, 1 - fork.culprit_edge) for leg in (my_leg, their_leg)]
+                yield from (
+                    replace(caught, support=max(caught.support, fork.support + _HINT))
+                    for caught in self._caught(one, other, *turn)
+                )
         yield from self._caught(one, other, my_leg, their_leg)
 
     def _by_rank_alone(self, path: Path, one: Walker, other: Walker) -> Iterator[Fork]:
@@ -285,7 +321,14 @@ class Forks:
             or end[depth].function is not path[-1].function
         ):
             return False
-        return bool(set(loops_around(path[-1])[:1]) & set(loops_around(end[depth])))
+        loop = next(iter(loops_around(path[-1])), None)
+        # From a call that comes just before a `break`, there is no way to another turn.
+        outside = {
+            node
+            for node in path[-1].function.flow.nodes
+            if node.syntax and loop not in loops_around(Point(path[-1].function, node))
+        }
+        return path[-1].node in reach([end[depth].node], outside)
 
     def _path(self, mark: Mark) -> Path:
         return self._job.locate(mark.stack, "__next__" if mark.act is Act.BATCH else "")
@@ -344,6 +387,11 @@ def _is_condition(branch: Node) -> bool:
     return branch.role is Role.TEST and not isinstance(branch.syntax, ast.match_case)
 
 
+def _only_counts(point: Point) -> bool:
+    test = point.node.test if _is_condition(point.node) else None
+    return test is not None and counters.only_counts(test, point.function)
+
+
 def _line(node: Node) -> int:
     return int(getattr(node.test or node.syntax, "lineno", 0))
 
@@ -365,6 +413,9 @@ def jump_on(point: Point, edge: int) -> ast.stmt | None:
     flow = point.function.flow
     own = flow.arm(point.node, edge) - flow.arm(point.node, 1 - edge)
     block = point.node.syntax
+    if isinstance(block, ast.If):  # the only way out of a `while True` is on every way to the end
+        side = block.body if edge == TAKEN else block.orelse
+        own |= {node for each in side[-1:] if (node := flow.find(each, Role.STATEMENT))}
     inside = set(ast.walk(block)) if block else set()
     jumps = [
         node.syntax

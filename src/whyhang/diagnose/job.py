@@ -66,6 +66,12 @@ class Job:
         return {number: wait for number, wait in found.items() if wait}
 
     @cached_property
+    def unpaired(self) -> dict[int, Event]:
+        """The calls that do not match; failing those, the ones that wait for an absent rank."""
+        waiting = {number: wait.event for number, wait in self.waits.items() if wait.needs}
+        return self.mismatch.events if self.mismatch else waiting
+
+    @cached_property
     def deadlocked(self) -> frozenset[int]:
         return deadlocked(self.ranks, self.waits)
 

@@ -13,6 +13,7 @@ from whyhang.diagnose.segments import History, Segment, divergences
 from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Carries, Lane, State
+from whyhang.source.knowledge import Origin
 
 # Each bounds the time spent on a job whose ranks differ in many harmless ways.
 _MOST_BEHAVIOURS = 6
@@ -40,9 +41,18 @@ def find(job: Job) -> Parting | None:
     forks = None
     for lane, position in _conflicts(job):
         forks = forks or Forks(job)
-        if parting := _Search(job, forks, lane).at(position):
+        parting = _Search(job, forks, lane).at(position)
+        if parting and not _is_a_stages_role(job, parting.fork):
             return parting
     return None
+
+
+def _is_a_stages_role(job: Job, fork: Fork) -> bool:
+    """Ranks that only exchange messages are meant to go different ways by their number."""
+    waits = [job.waits.get(walker.rank) for walker in (fork.culprit, fork.other)]
+    is_pairwise = all(wait and wait.call.lane.is_pairwise for wait in waits)
+    is_by_rank = fork.trail is not None and fork.trail.origin is Origin.RANK
+    return is_pairwise and is_by_rank and bool(job.cycle) and job.mismatch is None
 
 
 def _with_those_alike(job: Job, fork: Fork) -> Parting:

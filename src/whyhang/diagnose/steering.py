@@ -42,11 +42,6 @@ def flag_behind(job: Case, parting: Parting | None) -> Lever | None:
 
 def ranks_syncing_logs(job: Case) -> list[int]:
     """Those whose unpaired call reduces a value that Lightning logged."""
-    events = (
-        job.mismatch.events
-        if job.mismatch
-        else {n: wait.event for n, wait in job.waits.items() if wait.needs}
-    )
     places = (
         f"{package}/trainer/connectors/logger_connector/result.py"
         for package in ("lightning/pytorch", "pytorch_lightning")
@@ -55,7 +50,7 @@ def ranks_syncing_logs(job: Case) -> list[int]:
         {
             number
             for place in places
-            for number, event in events.items()
+            for number, event in job.unpaired.items()
             if passes_through(event.stack, place)
         }
     )

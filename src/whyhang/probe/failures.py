@@ -82,8 +82,10 @@ class Failures:
             self._journal.note("failure", ended=ended, time=time.monotonic(), **describe(error))
 
     def _exit(self) -> None:
-        if self._journal.ring is not None and self._journal.said("exit") is None:
-            self._journal.note_once("exit", "exit", time=time.monotonic())
+        if not self._journal.introduced or self._journal.said("exit") is not None:
+            return
+        self._journal.note_once("exit", "exit", time=time.monotonic())
+        if self._journal.ring is not None:
             # gloo's threads may still need the GIL to free tensors that the probe's kernel has
             # seen, and asking for it once the interpreter is shutting down aborts the process.
             time.sleep(_GRACE)

@@ -42,10 +42,15 @@ FUNCTIONS = (
     "whyhang.sync.any whyhang.sync.gather whyhang.sync.on_main whyhang.sync.save whyhang.sync.load "
     "whyhang.sync.steps"
 )
+WHEN_SHARDED = " ".join(
+    f"torch.distributed.checkpoint.state_dict.{name}"
+    for name in ("get_state_dict", "get_model_state_dict", "get_optimizer_state_dict")
+)
 # Methods, by what made their object, and else by the name that it has by convention.
 METHODS = {
     ("accelerate.Accelerator accelerate.*.Accelerator", "accelerator"): "backward gather "
-    "gather_for_metrics reduce wait_for_everyone pad_across_processes check_trigger prepare",
+    "gather_for_metrics reduce wait_for_everyone pad_across_processes check_trigger prepare "
+    "main_process_first local_main_process_first",
     ("lightning.Fabric lightning.*.Fabric lightning_fabric.Fabric", "fabric"): "backward barrier "
     "broadcast all_gather all_reduce save load",
     ("lightning.Trainer lightning.*.Trainer pytorch_lightning.Trainer", ""): "fit validate test "
@@ -64,7 +69,7 @@ FLAGS = frozenset(
 )
 LAST_NAMES = frozenset(
     name.rpartition(".")[2]
-    for names in (*PLAIN, FUNCTIONS, *METHODS.values())
+    for names in (*PLAIN, FUNCTIONS, WHEN_SHARDED, *METHODS.values())
     for name in names.split()
 ) | {"log", "log_dict", "broadcast_object_list"}
 

@@ -16,6 +16,7 @@ from whyhang.source.project import Project
 BACKWARD, FORWARD, FLAG = "backward", "forward", "flag"
 _DEEPEST = 5
 _MOST_CALLS = 12
+_CACHES = ("cache", "lru_cache")
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,13 @@ class Communication:
         self._inside: dict[Function, tuple[Collective, ...]] = {}
 
     def of(self, syntax: ast.AST | None, user: Function, depth: int = 0) -> tuple[Collective, ...]:
-        """Those that this one call or assignment makes, in order."""
+        """Those that this one call, property or assignment makes, in order."""
         if isinstance(syntax, ast.Assign):
             flags = [t for t in syntax.targets if getattr(t, "attr", "") in collectives.FLAGS]
             return tuple(Collective(FLAG, user, flag) for flag in flags)
+        if isinstance(syntax, ast.Attribute):
+            getters = user.module.by_name.get(syntax.attr, [])
+            return self.inside(getters[0], depth + 1) if len(getters) == 1 else ()
         if not isinstance(syntax, ast.Call):
             return ()
         if own := self._own(syntax, user):
@@ -50,7 +54,9 @@ class Communication:
             )
             return () if is_optional else (own,)
         callees = self._project.callees(syntax, user) if depth < _DEEPEST else []
-        return self.inside(callees[0], depth + 1) if len(callees) == 1 else ()
+        # A cached function may have been called on all ranks before.
+        is_sure = len(callees) == 1 and callees[0].decorators.keys().isdisjoint(_CACHES)
+        return self.inside(callees[0], depth + 1) if is_sure else ()
 
     def inside(self, function: Function, depth: int = 0) -> tuple[Collective, ...]:
         if function not in self._inside:
@@ -61,7 +67,13 @@ class Communication:
                 for f, s in function.module.stores.get(name, ())
                 if f is function
             )
-            parts = [*function.calls, *map(function.module.statement, flags)]
+            properties = function.module.special_names.properties
+            reads = (p for p in function.parts if getattr(p, "attr", "") in properties)
+            parts = [
+                *function.calls,
+                *(reads if properties else ()),
+                *map(function.module.statement, flags),
+            ]
             found = [each for part in parts for each in self.of(part, function, depth)]
             self._inside[function] = tuple(found[:_MOST_CALLS])
         return self._inside[function]
@@ -71,6 +83,10 @@ class Communication:
         names = "DistributedDataParallel FullyShardedDataParallel fully_shard prepare setup"
         sites = self._project.calls(*names.split())
         return any(matches(f.module.resolve(call.func), collectives.WRAPPERS) for f, call in sites)
+
+    @cached_property
+    def _shards(self) -> bool:
+        return bool(self._project.calls("FullyShardedDataParallel", "fully_shard"))
 
     def is_made_by(self, value: ast.expr, user: Function, patterns: str) -> bool:
         return any(matches(name, patterns) for name in self.makers.names(value, user))
@@ -88,6 +104,8 @@ class Communication:
             is_alone = argument(call, "no_dist") is not None
             in_subgroup = argument(call, "process_group") is not None
             return None if is_alone else Collective(last, user, call, in_subgroup)
+        if matches(full, collectives.WHEN_SHARDED) and self._shards:
+            return Collective(last, user, call)
         if isinstance(call.func, ast.Attribute) and self._is_a_method(call, call.func, user):
             return Collective(BACKWARD if "backward" in last else last, user, call)
         return None

@@ -56,6 +56,19 @@ def anywhere(name: str, function: Function) -> list[Definition]:
     return list(_by_name(function).get(name, ()))
 
 
+def from_inside(name: str, scope: Function) -> list[Definition]:
+    """Those that the functions within this one, or this module, make of its variable."""
+    inner = scope.module.outer_stores.get(name, ())
+    return [made for f in inner if _home(name, f) is scope for made in anywhere(name, f)]
+
+
+def _home(name: str, function: Function) -> Function:
+    scope = function.parent or function
+    while scope.parent and name not in scope.assigned and name not in scope.parameters:
+        scope = scope.parent
+    return scope
+
+
 @functools.lru_cache(maxsize=2048)
 def _by_name(function: Function) -> dict[str, list[Definition]]:
     found: dict[str, list[Definition]] = {}

@@ -167,6 +167,7 @@ class _Evaluation:
                 scope = scope.parent
             if scope and name in scope.parameters and not made:
                 return self._parameter(name, scope, depth)
+            made += definitions.from_inside(name, scope) if scope else []
         # A variable that is assigned once still holds what it was given, if that never changes.
         if len(made) == 1 and made[0].replaces and made[0].values and not made[0].is_item:
             given = made[0].values[0]
@@ -218,6 +219,8 @@ class _Evaluation:
         if name in _FUNCTIONS and subject:
             return _FUNCTIONS[name](self.of(subject[0], function, values, depth + 1))
         callees = self.project.callees(call, function)
+        if not callees and not call.args and not call.keywords:
+            return self._rank_called(name.rpartition(".")[2])
         results = [
             part for callee in callees for part in callee.parts if isinstance(part, ast.Return)
         ]

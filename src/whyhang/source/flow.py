@@ -19,6 +19,7 @@ class Role(Enum):
     JOINT = auto()  # only leads elsewhere
     STATEMENT = auto()  # takes effect, after its expressions
     CALL = auto()
+    READ = auto()  # runs a property
     FETCH = auto()  # asks an iterator for its next item
     BIND = auto()  # gives a loop's variable that item
     ENTER = auto()
@@ -50,8 +51,17 @@ class _Exits:
     on_continue: Node | None = None
 
 
+@dataclass(frozen=True)
+class Names:
+    """Functions of the same file that do not act as plain calls."""
+
+    properties: frozenset[str]
+    exits: frozenset[str]  # they end the process
+
+
 class Flow:
-    def __init__(self, body: list[ast.stmt]) -> None:
+    def __init__(self, body: list[ast.stmt], names: Names) -> None:
+        self._names = names
         self.nodes: list[Node] = []
         self.exit = self._node(Role.JOINT)
         self.entry = self._node(Role.JOINT, None, self._block(body, self.exit, _Exits(self.exit)))
@@ -181,7 +191,8 @@ class Flow:
             ast.Continue: exits.on_continue,
             ast.Raise: exits.on_error,
         }
-        if ends_process(statement):
+        helper = _called(statement.value) if isinstance(statement, ast.Expr) else ""
+        if ends_process(statement) or helper.removeprefix("self.") in self._names.exits:
             node = self._step(Role.HALT, statement, None, exits)
         else:
             node = self._step(Role.STATEMENT, statement, jumps.get(type(statement), then), exits)
@@ -259,6 +270,8 @@ class Flow:
                 return then
             case ast.Call():
                 return self._parts(syntax, self._step(Role.CALL, syntax, then, exits), exits)
+            case ast.Attribute(ctx=ast.Load()) if syntax.attr in self._names.properties:
+                return self._parts(syntax, self._step(Role.READ, syntax, then, exits), exits)
             case ast.IfExp():
                 arms = (self._value(arm, then, exits) for arm in (syntax.body, syntax.orelse))
                 return self._value(syntax.test, self._test(syntax, syntax.test, *arms), exits)
@@ -303,7 +316,7 @@ def _onward(node: Node, ends: set[Node]) -> list[Node]:
 
 
 def _only_raises(node: Node) -> bool:
-    while len(node.next) == 1 and node.role in (Role.CALL, Role.STATEMENT):
+    while len(node.next) == 1 and node.role in (Role.CALL, Role.READ, Role.STATEMENT):
         node = node.next[0]
     return isinstance(node.syntax, ast.Raise) and node.role is Role.STATEMENT
 

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 
-from whyhang.source.flow import Node, Role, ends_process, reach
+from whyhang.source.flow import Node, Role, ends_process, reach, spelling, within
 from whyhang.source.module import Function
 
 
@@ -49,3 +49,16 @@ def is_inside(function: Function, node: Node, syntax: ast.AST) -> bool:
 def _starts(function: Function, block: ast.AST) -> list[Node]:
     body = getattr(block, "body", ())
     return [n for n in function.flow.nodes if any(is_inside(function, n, each) for each in body)]
+
+
+def exhausted_at(function: Function, handler: Node) -> ast.Call | None:
+    """The `next(...)` whose end this handler catches, if it does."""
+    syntax = handler.syntax
+    if (
+        not isinstance(syntax, ast.ExceptHandler)
+        or spelling(syntax.type or syntax) != "StopIteration"
+    ):
+        return None
+    body = getattr(function.module.parent(syntax), "body", ())
+    calls = (part for statement in body for part in within(statement) if isinstance(part, ast.Call))
+    return next((call for call in calls if spelling(call.func) == "next" and call.args), None)

@@ -12,6 +12,8 @@ class Origin(Enum):
     CLOCK = "each rank reads from its own clock"
     FILES = "each rank reads from the file system at its own moment"
     MACHINE = "differs between processes"
+    SIGNAL = "handles a signal, and each rank gets that at its own moment"
+    GRADIENT = "is None on a rank whose batch did not use that parameter"
     SET_ORDER = "is a set, whose order differs between processes"
     RANDOM = "is a random draw, the same on all ranks only while their generators stay in step"
 
@@ -45,6 +47,18 @@ FIRST_RANK_FLAGS = frozenset(
 RANK_VARIABLES = frozenset(
     "RANK LOCAL_RANK NODE_RANK SLURM_PROCID SLURM_LOCALID OMPI_COMM_WORLD_RANK".split()
 )
+# Decorators that run a function on one rank, or on one rank of each node.
+ON_ONE_RANK = frozenset(
+    "rank_zero_only on_main_process on_local_main_process on_last_process master_only "
+    "one_rank_only".split()
+)
+SCHEDULED = ("param_groups", "get_last_lr", "_last_lr", "num_bad_epochs")
+# What is read from a library's object by one name, and put there by calls of others.
+SET_BY = {
+    "isEnabledFor": ("setLevel", "basicConfig"),
+    "getEffectiveLevel": ("setLevel", "basicConfig"),
+    **dict.fromkeys(SCHEDULED, ("step",)),
+}
 SPAWNERS = ("torch.multiprocessing.spawn", "torch.multiprocessing.start_processes")
 
 # Methods that a framework calls with one rank's batch, and their parameters that are not the batch.

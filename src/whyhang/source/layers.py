@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from whyhang.source import definitions
-from whyhang.source.flow import Node, Role, spelling
+from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
 from whyhang.source.origins import Tracer, Trail
@@ -24,31 +24,60 @@ _BARE = (
     "Tanh",
     "Flatten",
 )
+_DIFFERING = (Origin.DATA, Origin.RANDOM, Origin.RANK)
 
 
 class Skip(NamedTuple):
     function: Function
-    branch: Node
+    decider: ast.expr  # a test, a loop's iterable, or an index that picks one of several layers
     name: str  # the submodule's attribute
-    trail: Trail
+    trail: Trail | None
 
 
 def skipped_layers(project: Project, forward: Function, tracer: Tracer) -> Iterator[Skip]:
-    uses: dict[str, list[Node]] = {}
-    for node in forward.flow.nodes:
-        name = spelling(node.syntax.func) if isinstance(node.syntax, ast.Call) else ""
-        if node.role is Role.CALL and name.startswith("self.") and name.count(".") == 1:
-            uses.setdefault(name.removeprefix("self."), []).append(node)
-    for name, nodes in uses.items():
-        if not _has_parameters(project, forward, name):
-            continue
-        common = set.intersection(*(set(forward.flow.guards(node)) for node in nodes))
-        for branch, edge in forward.flow.guards(nodes[0]):
-            is_test = (branch, edge) in common and branch.role is Role.TEST
-            trail = tracer.trace_branch(branch, forward) if is_test else None
-            if trail and trail.origin in (Origin.DATA, Origin.RANDOM, Origin.RANK):
-                yield Skip(forward, branch, name, trail)
+    """Each layer whose every use rests on one value that can differ by rank."""
+    own = (part for part in forward.parts if isinstance(part, ast.Attribute))
+    for name in dict.fromkeys(part.attr for part in own if spelling(part.value) == "self"):
+        uses = uses_of(forward, name) if _has_parameters(project, forward, name) else []
+        found = [
+            list(deciders(forward, use, name, tracer)) for use in uses if _is_run(forward, use)
+        ]
+        for skip in found[0] if found else ():
+            is_common = all(skip in others for others in found[1:])
+            if is_common and skip.trail and skip.trail.origin in _DIFFERING:
+                yield skip
                 break
+
+
+def uses_of(function: Function, name: str) -> list[ast.expr]:
+    """Each mention of `self.name`, and of a loop's variable or an alias that holds a part of it."""
+    uses = [p for p in function.parts if isinstance(p, ast.expr) and spelling(p) == f"self.{name}"]
+    aliases = {
+        alias
+        for alias in function.assigned
+        for made in definitions.anywhere(alias, function)
+        for value in made.values
+        if (made.is_item and any(part in uses for part in ast.walk(value)))
+        or getattr(value, "value", value) in uses
+        or value in uses
+    }
+    return uses + [call.func for call in function.calls if spelling(call.func) in aliases]
+
+
+def deciders(function: Function, use: ast.expr, name: str, tracer: Tracer) -> Iterator[Skip]:
+    """What decides whether this use happens, and of which part; nearest first."""
+    picked = function.module.parent(use)
+    if isinstance(picked, ast.Subscript) and (trail := tracer.trace(picked.slice, function)):
+        yield Skip(function, picked, name, trail)
+    for branch, _ in function.flow.guards(function.node_of(use)):
+        trail = tracer.trace_branch(branch, function)
+        if branch.test and (trail or branch.role is Role.TEST):
+            yield Skip(function, branch.test, name, trail)
+
+
+def _is_run(function: Function, use: ast.expr) -> bool:
+    parent = function.module.parent(use)
+    return getattr(parent, "func", None) is use or isinstance(parent, ast.Subscript)
 
 
 def looks_for_unused(project: Project) -> bool:

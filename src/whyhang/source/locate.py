@@ -54,15 +54,16 @@ def locate(project: Project, stack: Stack, inside: str = "") -> Path:
 
 def _role_for(project: Project, callee: Frame | None, inside: str) -> Role | None:
     module = callee and project.modules.get(callee.file)
-    if callee and module and module.function_at(callee.line, callee.function).is_generator:
-        return Role.FETCH
+    function = callee and module and module.function_at(callee.line, callee.function)
+    if function and (function.is_generator or function.is_property):
+        return Role.FETCH if function.is_generator else Role.READ
     return _ROLE_THAT_CALLS.get(callee.function if callee else inside)
 
 
 def _node_at(function: Function, frame: Frame, role: Role | None, callee: str) -> Node:
     here = [node for node in function.flow.nodes if _covers(node, frame.line)]
     for node in here:
-        if node.role is role:
+        if node.role is role and getattr(node.syntax, "attr", callee) == callee:
             return node
     calls = [node for node in here if node.role is Role.CALL]
     if frame.end_column is not None:
@@ -71,9 +72,8 @@ def _node_at(function: Function, frame: Frame, role: Role | None, callee: str) -
     else:
         # Nodes were made last to first, so the outermost call comes first.
         exact = sorted(calls, key=lambda node: -_likeness(node, function, callee))
-    others = [
-        node for node in here if node.role not in (Role.CALL, Role.BIND, Role.LOOP, Role.LEAVE)
-    ]
+    passing = (Role.CALL, Role.READ, Role.BIND, Role.LOOP, Role.LEAVE)
+    others = [node for node in here if node.role not in passing]
     return (exact or others or here or [function.flow.entry])[0]
 
 

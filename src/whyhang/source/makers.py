@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
 
 from whyhang.source.flow import spelling
@@ -10,7 +11,7 @@ from whyhang.source.module import Function
 from whyhang.source.project import Project, Site, argument_for
 
 _DEEPEST = 6
-_PASS_ON = ("to", "cuda", "train", "eval", "compile", "clone", "half", "float")
+_PASS_ON = ("to", "cuda", "train", "eval", "compile", "clone", "half", "float", "items", "values")
 
 
 class Makers:
@@ -33,6 +34,10 @@ class Makers:
             return list(self._of_call(value, user, depth))
         if isinstance(value, ast.IfExp):
             return [*self.calls(value.body, user, depth), *self.calls(value.orelse, user, depth)]
+        if isinstance(value, ast.Dict | ast.List | ast.Subscript):  # stands for any of its items
+            items = getattr(value, "values", None) or getattr(value, "elts", ())
+            items = [value.value] if isinstance(value, ast.Subscript) else items
+            return [site for item in items for site in self.calls(item, user, depth + 1)]
         key = spelling(value), user
         if key[0] and key not in self._known and depth < _DEEPEST:
             self._known[
@@ -71,6 +76,9 @@ class Makers:
                 yield from ((caller, argument) for caller, argument in passed if argument)
             scope = None if targets or value.id in scope.parameters else scope.parent
         for function, target in targets:
+            for part in itertools.islice(function.module.ancestors(target), 2):
+                if isinstance(part, ast.For | ast.comprehension):
+                    yield from [(function, part.iter)] if target in ast.walk(part.target) else ()
             statement = function.module.statement(target)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
                 parent, whole = function.module.parent(target), statement.value

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from whyhang.model.code import Span
-from whyhang.source.flow import Flow, Node, Role, children, spelling, within
+from whyhang.source.flow import Flow, Names, Node, Role, children, ends_process, spelling, within
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -35,7 +35,7 @@ class Function:
 
     @cached_property
     def flow(self) -> Flow:
-        return Flow(self.syntax.body)
+        return Flow(self.syntax.body, self.module.special_names)
 
     @cached_property
     def parts(self) -> list[ast.AST]:
@@ -61,10 +61,28 @@ class Function:
         every = (*given.posonlyargs, *given.args, given.vararg, *given.kwonlyargs, given.kwarg)
         return [parameter.arg for parameter in every if parameter]
 
+    @cached_property
+    def decorators(self) -> dict[str, ast.expr]:
+        """By their last names."""
+        given = getattr(self.syntax, "decorator_list", ())
+        return {spelling(getattr(each, "func", each)).rpartition(".")[2]: each for each in given}
+
     @property
     def takes_self(self) -> bool:
-        decorators = getattr(self.syntax, "decorator_list", ())
-        return self.owner is not None and "staticmethod" not in map(spelling, decorators)
+        return self.owner is not None and "staticmethod" not in self.decorators
+
+    @property
+    def is_property(self) -> bool:
+        return "property" in self.decorators
+
+    @property
+    def always_exits(self) -> bool:
+        body = self.syntax.body
+        return (
+            bool(body)
+            and ends_process(body[-1])
+            and not any(isinstance(part, ast.Return) for part in self.parts)
+        )
 
     @cached_property
     def is_generator(self) -> bool:
@@ -131,6 +149,14 @@ class Module:
         return found
 
     @cached_property
+    def special_names(self) -> Names:
+        named = self.by_name.items()
+        return Names(
+            frozenset(name for name, each in named if any(f.is_property for f in each)),
+            frozenset(name for name, each in named if all(f.always_exits for f in each)),
+        )
+
+    @cached_property
     def calls(self) -> dict[str, list[tuple[Function, ast.Call]]]:
         """By the last name of what is called, as it was named before any `import as`."""
         found: dict[str, list[tuple[Function, ast.Call]]] = {}
@@ -152,12 +178,28 @@ class Module:
                     found.setdefault(part.attr, []).append((function, part))
         return found
 
-    def _is_changed(self, attribute: ast.Attribute) -> bool:
-        parent = self.parent(attribute)
-        if isinstance(parent, ast.Subscript) and parent.value is attribute:
+    @cached_property
+    def outer_stores(self) -> dict[str, list[Function]]:
+        """The functions that assign to a variable which is not their own, or change it."""
+        found: dict[str, list[Function]] = {}
+        for function in self.functions[1:]:
+            names: list[str] = []
+            for part in function.parts:
+                if isinstance(part, ast.Global | ast.Nonlocal):
+                    names += part.names
+                elif isinstance(part, ast.Name) and part.id not in function.assigned:
+                    is_outer = self._is_changed(part) and part.id not in function.parameters
+                    names += [part.id] * is_outer
+            for name in dict.fromkeys(names):
+                found.setdefault(name, []).append(function)
+        return found
+
+    def _is_changed(self, place: ast.Attribute | ast.Name) -> bool:
+        parent = self.parent(place)
+        if isinstance(parent, ast.Subscript) and parent.value is place:
             return isinstance(parent.ctx, ast.Store)
         mutated = isinstance(parent, ast.Attribute) and parent.attr in MUTATORS
-        return mutated or isinstance(attribute.ctx, ast.Store)
+        return mutated or isinstance(place.ctx, ast.Store)
 
     def resolve(self, expression: ast.AST) -> str:
         """The full name behind a chain of names: `dist.barrier` is `torch.distributed.barrier`."""

@@ -17,7 +17,7 @@ from whyhang.source.module import Function
 from whyhang.source.project import Project, Site, argument_for
 
 # Equal seeds make most random draws equal, so any other origin is the likelier one.
-_COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3}
+_COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3, Origin.FILES: 2}
 
 
 class Aspect(Enum):
@@ -163,6 +163,8 @@ class Tracer:
         found, from_entry = definitions.reaching(name, use, function)
         for definition in found:
             yield from self._definition(asked, definition, use)
+        for definition in definitions.from_inside(name, function):
+            yield from self._definition(asked, definition, None)
         if from_entry and name in function.parameters:
             yield from self._parameter(asked, name)
         elif from_entry and not found:
@@ -175,14 +177,7 @@ class Tracer:
             (module, name), scope = imported, imported[0].top
         while scope is not None:
             outside = replace(asked, function=scope, callers=())
-            found = definitions.anywhere(name, scope)
-            if scope is module.top:
-                found += [
-                    d
-                    for f in module.functions
-                    if _shares(f, name)
-                    for d in definitions.anywhere(name, f)
-                ]
+            found = definitions.anywhere(name, scope) + definitions.from_inside(name, scope)
             for definition in found:
                 yield from self._definition(outside, definition, None)
             if name in scope.parameters:
@@ -196,6 +191,8 @@ class Tracer:
         there = replace(asked, function=function, callers=callers, hops=hops)
         if asked.aspect is Aspect.SIZE and _adds_no_key(made):
             return
+        if handler := self._as_signal_handler(function):
+            yield Trail(Origin.SIGNAL, hops, handler)
         if made.key is not None:
             yield there.about(made.key, Aspect.VALUE)
         if made.is_item:
@@ -208,6 +205,20 @@ class Tracer:
             yield from there.each(made.values)
         if made.values:
             yield from self._guards(there, made.node, use)
+
+    def _as_signal_handler(self, function: Function) -> Hop | None:
+        for caller, call in self._project.calls("signal"):
+            if call.args[1:] and spelling(call.args[1]).rpartition(".")[2] == function.name:
+                return Hop(caller, call.args[1])
+        return None
+
+    def _set_by_calls(self, asked: Question, name: str) -> Iterator[Step]:
+        for caller, call in self._project.calls(*knowledge.SET_BY.get(name, ())):
+            is_plateau = bool(self._project.calls("ReduceLROnPlateau"))
+            is_setter = is_plateau or getattr(call.func, "attr", "") != "step"
+            if is_setter and not self._project.callees(call, caller):
+                there = replace(asked, function=caller, callers=(), is_loose=False)
+                yield from there.each([*call.args, *(each.value for each in call.keywords)])
 
     def _item(self, asked: Question, iterable: ast.expr, pick: tuple[int, ...]) -> Iterator[Step]:
         called = spelling(iterable.func) if isinstance(iterable, ast.Call) else ""
@@ -262,6 +273,9 @@ class Tracer:
             return
         if name in ("device", "dtype", "ndim", "training"):
             return
+        tested = getattr(function.module.parent(attribute), "ops", [None])[0]
+        if name == "grad" and isinstance(tested, ast.Is | ast.IsNot):
+            yield asked.answer(Origin.GRADIENT)
         use = function.node_of(attribute)
         near, from_entry = definitions.reaching(spelling(attribute) or "?", use, function)
         owner = self._project.class_of(attribute.value, function)
@@ -274,9 +288,10 @@ class Tracer:
         for made in dict.fromkeys(near + far):
             yield from self._definition(asked, made, use if made.function is function else None)
         for getter in self._project.named(name):
-            if "property" in map(spelling, getattr(getter.syntax, "decorator_list", ())):
+            if getter.is_property:
                 yield from self._results(replace(asked, callers=()), getter)
         if not near and not far:
+            yield from self._set_by_calls(asked, name)
             whole = asked.about(attribute.value, Aspect.SIZE if name == "shape" else None)
             yield replace(whole, is_loose=True)
 
@@ -321,7 +336,7 @@ class Tracer:
                 yield from self._results(inside, callee)
         elif knowledge.gives_equal_result(name):
             return
-        elif any(
+        elif name.rpartition(".")[2] in knowledge.RANK_NAMES | knowledge.FIRST_RANK_FLAGS or any(
             isinstance(part, ast.Constant) and part.value in knowledge.RANK_VARIABLES
             for part in given
         ):
@@ -333,6 +348,7 @@ class Tracer:
         elif origin := knowledge.origin_of_call(name):
             yield asked.answer(origin)
         else:
+            yield from self._set_by_calls(asked, method)
             yield from [asked.answer(Origin.SET_ORDER)] if name in ("set", "frozenset") else ()
             is_loose = (
                 asked.is_loose or (method or name).rpartition(".")[2] not in knowledge.KEEP_VALUE
@@ -388,7 +404,3 @@ def _extends(made: Definition) -> bool:
     if isinstance(syntax, ast.Call) and isinstance(syntax.func, ast.Attribute):
         return syntax.func.attr in ("extend", "update")
     return isinstance(syntax, ast.AugAssign)
-
-
-def _shares(function: Function, name: str) -> bool:
-    return any(isinstance(part, ast.Global) and name in part.names for part in function.parts)

@@ -34,7 +34,7 @@ class Route:
 class Leg:
     start: Path
     end: Path  # empty for the end of the program
-    first_turn: int | None = None  # where the start is a loop's fetch, and its outcome is known
+    first_turn: int | None = None  # where the start is a fetch or a test, and its outcome is known
     raised: bool = False  # the start is known to have ended in an exception
     may_stay: bool = False  # both events can come from one call into a library
 
@@ -72,10 +72,11 @@ class Map:
 
         origin = start
         turns: dict[Path, set[int]] = {}
-        if leg.first_turn is not None and leg.start[-1].node.role is Role.FETCH:
-            loop = _beside(leg.start, leg.start[-1].node.next[0])
-            origin = (_beside(loop, loop[-1].node.next[leg.first_turn]), False)
-            turns[loop] = {leg.first_turn}
+        first = leg.start[-1].node
+        branch = first.next[0] if first.role is Role.FETCH else first
+        if leg.first_turn is not None and branch.is_branch:
+            origin = (_beside(leg.start, branch.next[leg.first_turn]), False)
+            turns[_beside(leg.start, branch)] = {leg.first_turn}
         elif leg.raised and (catcher := _catcher(leg.start)) is not None:
             origin = (catcher, False)
         known = set(turns)
@@ -137,7 +138,7 @@ def _beside(path: Path, node: Node) -> Path:
 
 
 def _catcher(path: Path) -> Path | None:
-    if path[-1].node.role not in (Role.CALL, Role.STATEMENT, Role.FETCH):
+    if path[-1].node.role not in (Role.CALL, Role.READ, Role.STATEMENT, Role.FETCH):
         return None
     for depth in range(len(path), 0, -1):
         if (handler := path[depth - 1].node.on_error) is not None:

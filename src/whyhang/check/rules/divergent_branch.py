@@ -1,8 +1,8 @@
 """A collective on one side of a branch whose condition differs by rank.
 
 That includes a `break`, `continue` or `return` that takes a rank past one, and a flag that steers a
-framework's loop. Sides that make the same calls are fine, and so are two tests on the rank that
-share a barrier between them.
+framework's loop, or a decorator such as `rank_zero_only`. Sides that make the same calls are fine,
+and so are two tests on the rank that share a barrier between them.
 
 ```diff
   for batch in loader:
@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from whyhang.check.confidence import severity_of
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
+from whyhang.source import decorators
 from whyhang.source.communication import FLAG, FORWARD, Collective, blocks_around
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, spelling
 from whyhang.source.knowledge import Origin
@@ -37,6 +38,7 @@ have the ranks decide together, at a point that all of them reach:
 
 
 def find(scope: Scope) -> Iterator[Fault]:
+    yield from _under_a_decorator(scope)
     reported: set[Node] = set()
     for branch in scope.branches(Role.TEST):
         sides = sides_of(scope, branch)
@@ -46,6 +48,23 @@ def find(scope: Scope) -> Iterator[Fault]:
         if trail and (fault := _fault(scope, branch, sides, trail)):
             reported.update(node for side in sides for node, _ in side)
             yield fault
+
+
+def _under_a_decorator(scope: Scope) -> Iterator[Fault]:
+    made = [each for each in scope.among(scope.collectives) if not each[1].in_subgroup]
+    if made and (only := decorators.to_some_ranks(scope.project, scope.function, scope.tracer)):
+        node, collective = min(made, key=lambda each: each[1].op == FORWARD)
+        yield Fault(
+            KIND,
+            Severity.ERROR,
+            _summary(collective, Origin.RANK),
+            _fix(collective, Origin.RANK),
+            (
+                scope.mark(only.decorator, "runs this on some ranks only"),
+                *scope.marks_of(node, collective, "needs every rank"),
+            ),
+            only.trail,
+        )
 
 
 def sides_of(scope: Scope, branch: Node) -> list[_Side]:
@@ -64,7 +83,7 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
         sides = [[made for made in side if not made[1].in_subgroup] for side in sides]
     if _is_in_join(scope, branch):
         sides = [[made for made in side if not made[1].is_ddps] for side in sides]
-    ops = [set(_ops(side)) for side in sides]
+    ops = [set(_ops(side)) | _in_callbacks(scope, branch, edge) for edge, side in enumerate(sides)]
     extra = [
         made for edge, side in enumerate(sides) for made in side if made[1].op not in ops[1 - edge]
     ]
@@ -78,14 +97,21 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
     return Fault(
         KIND,
         Severity.WARNING if is_unsure or collective.in_subgroup else severity,
-        _summary(collective, trail),
-        _fix(collective, trail),
+        _summary(collective, trail.origin),
+        _fix(collective, trail.origin),
         (
             scope.mark(branch.test, "differs by rank"),
             *scope.marks_of(node, collective, "needs every rank"),
         ),
         trail,
     )
+
+
+def _in_callbacks(scope: Scope, branch: Node, edge: int) -> set[str]:
+    """The collectives of functions that this side defines, and may hand to a library."""
+    statements = {node.syntax for node in scope.function.flow.arm(branch, edge)}
+    inner = (function for function in scope.module.functions if function.syntax in statements)
+    return {each.op for function in inner for each in scope.communication.inside(function)}
 
 
 def _is_murky(
@@ -125,15 +151,15 @@ def _callers(scope: Scope, branch: Node, sides: list[_Side]) -> list[bool | None
     return [None if each is None else each is calls_if for each in scope.by_rank(branch.test)]
 
 
-def _summary(collective: Collective, trail: Trail) -> str:
+def _summary(collective: Collective, origin: Origin) -> str:
     if collective.op == FLAG:
         return f"{name_of(collective)} is set on some ranks only, which then go another way"
-    who = "only some ranks get to" if trail.origin is Origin.RANK else "some ranks can skip"
+    who = "only some ranks get to" if origin is Origin.RANK else "some ranks can skip"
     return f"{who} {name_of(collective)}, which needs them all"
 
 
-def _fix(collective: Collective, trail: Trail) -> str:
-    if trail.origin is not Origin.RANK:
+def _fix(collective: Collective, origin: Origin) -> str:
+    if origin is not Origin.RANK:
         return _AGREE
     if collective.op == FORWARD:
         return "to run the model on one rank, call the module inside DDP: `model.module(...)`"

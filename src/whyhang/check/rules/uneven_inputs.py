@@ -12,29 +12,27 @@ This is a warning, since the shares may happen to be equal.
 ```
 """
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Iterable, Iterator
 
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
+from whyhang.source import handlers
 from whyhang.source.communication import blocks_around
-from whyhang.source.flow import TAKEN, Role, spelling
+from whyhang.source.flow import TAKEN, Node, Role, reach, spelling
 from whyhang.source.knowledge import Origin
+from whyhang.source.origins import Aspect
 
 KIND = Kind.UNEVEN_INPUTS
 
 
 def find(scope: Scope) -> Iterator[Fault]:
-    for loop in scope.branches(Role.LOOP):
-        assert loop.syntax is not None
-        inside = [
-            m for m in scope.among(scope.function.flow.arm(loop, TAKEN)) if not m[1].in_subgroup
-        ]
-        blocks = (
-            spelling(call.func).lower() for call in blocks_around(scope.function, loop.syntax)
-        )
+    for items, turn in _loops(scope):
+        inside = [made for made in scope.among(turn) if not made[1].in_subgroup]
+        blocks = (spelling(call.func).lower() for call in blocks_around(scope.function, items))
         if not inside or any("join" in name or name.endswith("steps") for name in blocks):
             continue
-        trail = scope.tracer.trace_branch(loop, scope.function)
+        trail = scope.tracer.trace(items, scope.function, Aspect.SIZE)
         if trail is None or trail.origin not in (Origin.DATA, Origin.RANK):
             continue
         node, collective = inside[-1]
@@ -48,9 +46,22 @@ def find(scope: Scope) -> Iterator[Fault]:
             "give every rank the same number of items, as DistributedSampler does"
             + (", or loop inside `with model.join():`" if collective.is_ddps else ""),
             (
-                scope.mark(loop.test, "its length can differ by rank"),
+                scope.mark(items, "its length can differ by rank"),
                 *scope.marks_of(node, collective, "once in each turn"),
             ),
             trail,
             "its length",
         )
+
+
+def _loops(scope: Scope) -> Iterator[tuple[ast.expr, Iterable[Node]]]:
+    """What each runs over, and the points of one turn; also those written with `next`."""
+    function = scope.function
+    for loop in scope.branches(Role.LOOP):
+        assert loop.test is not None
+        yield loop.test, function.flow.arm(loop, TAKEN)
+    for handler in function.flow.nodes if scope.collectives else ():
+        call = handlers.exhausted_at(function, handler)
+        if call and isinstance(getattr(handler.syntax, "body", [None])[-1], ast.Break | ast.Return):
+            after = reach([handler], set())
+            yield call.args[0], reach([function.node_of(call)], after)

@@ -30,13 +30,17 @@ def find(scope: Scope) -> Iterator[Fault]:
     if scope.function.name != "forward" or not _is_wrapped(scope):
         return
     for skip in layers.skipped_layers(scope.project, scope.function, scope.tracer):
-        if severity_of(scope, skip.trail) and not layers.looks_for_unused(scope.project):
+        if (
+            skip.trail
+            and severity_of(scope, skip.trail)
+            and not layers.looks_for_unused(scope.project)
+        ):
             yield Fault(
                 KIND,
                 Severity.WARNING,
                 f"`{skip.name}` can be left out on one rank, and DDP then waits for its gradients",
                 "pass `find_unused_parameters=True` to DDP, or run the layer on every batch",
-                (scope.mark(skip.branch.test, f"decides whether `{skip.name}` runs"),),
+                (scope.mark(skip.decider, f"decides whether `{skip.name}` runs"),),
                 skip.trail,
             )
             return

@@ -25,7 +25,7 @@ from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Aspect, Trail, trace
+from whyhang.source.origins import Aspect, Trail, trace, trace_branch
 
 KIND = Kind.COLLECTIVE_MISMATCH
 _SORT = "loop in a fixed order, with `sorted(...)`"
@@ -53,7 +53,10 @@ def find(job: Case) -> Finding | None:
     if not slot.is_mismatch:
         return _forgotten(slot) if slot.follows_mismatch else _swapped(job, slot)
     calls = slot.calls
-    groups = sorted(describe.by_behaviour(calls, lambda rank: wire(calls[rank])), key=len)
+    groups = sorted(
+        describe.by_behaviour(calls, lambda rank: wire(calls[rank])),
+        key=lambda ranks: (len(ranks), not _is_under_a_test(job, slot.events[ranks[0]])),
+    )
     odd, usual, aspect = slot.events[groups[0][0]], slot.events[groups[-1][0]], _aspect(slot)
     summary = (
         f"{words.ranks(groups[0])} called {describe.call(odd)} where {words.ranks(groups[-1])} "
@@ -67,6 +70,15 @@ def find(job: Case) -> Finding | None:
     fix = _SORT if trail and trail.origin is Origin.SET_ORDER else _FIXES[aspect]
     return _finding(
         job, slot, groups, summary, fix, f"the {aspect} differs", describe.why(job, subject, trail)
+    )
+
+
+def _is_under_a_test(job: Case, event: Event) -> bool:
+    """Of two calls that as many ranks make, one that was chosen by rank is the likelier fault."""
+    return any(
+        branch.role is Role.TEST and trace_branch(job.project, branch, point.function)
+        for point in job.locate(event.stack)
+        for branch, _ in point.function.flow.guards(point.node)
     )
 
 

@@ -37,7 +37,7 @@ KIND = Kind.DIVERGENT_BRANCH
 
 def find(job: Case) -> Finding | None:
     parting = job.parting
-    if parting is None or parting.fork.deed is Deed.CAUGHT:
+    if parting is None or parting.fork.deed is Deed.CAUGHT or parting.fork.empty_next:
         return None
     if parting.fork.deed is Deed.RAN_OUT:
         return _filled_under_a_branch(job, parting)

@@ -81,6 +81,11 @@ def _holder(job: Case, process: Process) -> tuple[str, Process, Thread] | None:
     return ("a multiprocessing queue that nobody reads", process, feeders[0]) if feeders else None
 
 
+def _joining_parent(job: Case, process: Process) -> Thread | None:
+    parents = (each.main_thread for each in job.snapshot.others if process.is_child_of(each))
+    return next((t for t in parents if t and passes_through(t.stack, "multiprocessing/")), None)
+
+
 def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Process) -> Finding:
     holder = _holder(job, process)
     if holder is None:
@@ -94,7 +99,9 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
             ),
         )
     name, owner, thread = holder
-    span = describe.span_of(job, thread.stack)
+    span, label = describe.span_of(job, thread.stack), f"still {holdup.doing(owner, thread)}"
+    if span is None and (joining := _joining_parent(job, process)):
+        span, label = describe.span_of(job, joining.stack), "waits for that exit"
     fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"
     if "queue" in name and thread.daemon:
         fix = (
@@ -108,11 +115,11 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
         cause=span,
         summary=(
             f"{subject} {f'failed with {error.type}' if error else 'finished'}, but {name} keeps "
-            "it from exiting"
+            f"{'them' if culprits[1:] else 'it'} from exiting"
         ),
         fix=fix,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, f"still {holdup.doing(owner, thread)}")
+            excerpts=describe.excerpt(job, span, label)
             + (
                 describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}")
                 if error

@@ -1,10 +1,12 @@
 """Where the launch shows why, the cure is given for it:
 
-| fault | sign | |---|---| | The port is in use | The process that should listen there failed, and
-one outside the job holds it | | A firewall, or a wrong address | A connection to the master never
-opens | | A name resolves to loopback | The job has several nodes, and the master's name or a node's
-own leads to 127.x | | No `srun` | A Slurm job with several tasks or nodes, outside any step | | A
-stray `NODE_RANK` | It is above 0, and nobody has started rank 0 |
+| fault | sign |
+|---|---|
+| The port is in use | The process that should listen failed, and one outside the job holds it |
+| A firewall, or a wrong address | A connection to the master never opens |
+| A name resolves to loopback | On several nodes, the master's name or a node's own is 127.x |
+| No `srun` | A Slurm job with several tasks or nodes, outside any step |
+| A stray `NODE_RANK` | It is above 0, and nobody has started rank 0 |
 """
 
 from collections.abc import Callable

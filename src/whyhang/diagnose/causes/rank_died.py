@@ -11,16 +11,20 @@ them.
 ```
 """
 
+import ast
 import signal
 
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
+from whyhang.model.code import Span
 from whyhang.model.events import State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank
+from whyhang.source.flow import ends_process
+from whyhang.source.module import Function
 
 KIND = Kind.RANK_DIED
 
@@ -46,6 +50,8 @@ def find(job: Case) -> Finding | None:
     last = first.events[-1] if first.events else None
     span = describe.span_of(job, error.stack if error else last.stack if last else ())
     label = f"raised {error.type}" if error else "the last thing that it is known to have done"
+    if only_exit := _only_exit(job, first.process):
+        span, label = only_exit, "the only exit in the source that fits"
     waiting = describe.while_others_wait(job, culprits)
     return Finding(
         kind=KIND,
@@ -58,6 +64,24 @@ def find(job: Case) -> Finding | None:
         fix=_fix(first.process),
         evidence=Evidence(describe.excerpt(job, span, label), describe.table(job, culprits)),
     )
+
+
+def _only_exit(job: Case, process: Process) -> Span | None:
+    """For a rank that has exited early, and in good order."""
+    if process.alive or process.has_died:
+        return None
+    exits = [
+        function.module.span(part)
+        for function in job.project.functions
+        for part in function.parts
+        if ends_process(part) and not _only_passes_on(function, part)
+    ]
+    return exits[0] if len(exits) == 1 else None
+
+
+def _only_passes_on(function: Function, ending: ast.AST) -> bool:
+    """As `sys.exit(main())`, which every rank gets to."""
+    return function.parent is None and sum(isinstance(p, ast.Call) for p in ast.walk(ending)) > 1
 
 
 def _needed_and_gone(job: Case) -> dict[int, Rank]:

@@ -22,6 +22,10 @@ from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank
 
 KIND = Kind.RENDEZVOUS
+OWN_RANK = (
+    "give each process its own rank from 0 to world_size - 1: the global one, not the local one "
+    "or a constant"
+)
 
 
 def find(job: Case) -> Finding | None:
@@ -59,10 +63,7 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
         return (
             f"several processes called init_process_group as {words.ranks(twice)}",
             twice,
-            (
-                "give each process its own rank from 0 to world_size - 1: the global one, not "
-                "the local one or a constant"
-            ),
+            OWN_RANK,
         )
     sizes = {rank.number: rank.size for rank in ranks}
     if len(groups := sorted(describe.by_behaviour(sizes, sizes.get), key=len)) > 1:

@@ -56,11 +56,8 @@ def find(job: Case) -> Finding | None:
         return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
         return None
-    ends_a_loop = (
-        spelling(getattr(parting.fork.point.node.syntax, "type", None) or ast.Pass())
-        == "StopIteration"
-    )
-    return None if ends_a_loop else _skipped(job, parting)
+    point = parting.fork.point
+    return None if handlers.exhausted_at(point.function, point.node) else _skipped(job, parting)
 
 
 def _in_cleanup(job: Case) -> Finding | None:
@@ -103,12 +100,18 @@ def _being_handled(job: Case, number: int) -> tuple[Raised, Event] | None:
         and job.ranks[number].process.alive
     ):
         call = events[-1]
+    fatal = job.ranks[number].process.fatal
+    if call and fatal and fatal.time < call.time and user_frame(fatal.stack):  # as in `atexit`
+        return (fatal, call) if not _is_a_victim(events) else None
     at = next((at for at in range(len(events) - 1, 0, -1) if events[at] is call), 0)
     error = events[at - 1].raised if at else None
     if call is None or error is None or error.ended != "handled" or not user_frame(error.stack):
         return None
-    is_victim = any(event.call and event.state.is_failure for event in events[:at])
-    return None if is_victim or error.type == "StopIteration" else (error, call)
+    return None if _is_a_victim(events[:at]) or error.type == "StopIteration" else (error, call)
+
+
+def _is_a_victim(events: tuple[Event, ...]) -> bool:
+    return any(event.call and event.state.is_failure for event in events)
 
 
 def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
@@ -119,11 +122,10 @@ def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
         kind=KIND,
         culprits=tuple(handling),
         cause=raised,
-        summary=(
-            f"{words.ranks(handling)} raised {error.type}, and called {op} before that was printed"
-        ),
-        fix=f"mend that {error.type}. So that the next error shows, make no collective call in an "
-        "`except` or a `finally`: move it to the end of the `try` block",
+        summary=f"{words.ranks(handling)} raised {error.type}, and called {op} "
+        + ("on the way out" if error.ended == "process" else "before that was printed"),
+        fix=f"mend that {error.type}. So that the next error ends the job, make no collective call "
+        "in an `except`, a `finally` or an exit handler: move it to the end of the work",
         evidence=Evidence(
             excerpts=describe.excerpt(job, raised, f"raised {error.type}")
             + describe.excerpt(job, waiting, "runs while the error is on its way up"),

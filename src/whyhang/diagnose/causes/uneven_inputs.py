@@ -19,25 +19,28 @@ number of batches on each rank.
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import describe, frameworks, sides
+from whyhang.diagnose import describe, frameworks, passes, sides
 from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.parting import Parting
+from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
 from whyhang.model.code import Span, Stack
 from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Evidence, Finding, Kind, Row
 from whyhang.source.flow import NOT_TAKEN, TAKEN
+from whyhang.source.origins import Aspect, trace
 
 KIND = Kind.UNEVEN_INPUTS
 
 
 def find(job: Case) -> Finding | None:
     parting = job.parting
-    if parting is None or parting.fork.deed is Deed.CAUGHT:
-        return _by_batch_counts(job)
+    if parting is None:
+        return _by_batch_counts(job) or _by_passes(job)
     if parting.fork.deed is not Deed.RAN_OUT:
-        return None
+        return _at_a_next(job, parting)
     point = parting.fork.point
     assert point.node.test is not None
     span = point.function.module.span(point.node.test)
@@ -50,19 +53,50 @@ def find(job: Case) -> Finding | None:
     ))  # fmt: skip
 
 
+def _at_a_next(job: Case, parting: Parting) -> Finding | None:
+    function, call = parting.fork.point.function, parting.fork.empty_next
+    if call is None:
+        return None
+    evidence = Evidence(
+        table=sides.table(job, parting, []),
+        why=describe.why(
+            job, "its length", trace(job.project, call.args[0], function, Aspect.SIZE)
+        ),
+        notes=sides.slip_note(job, parting),
+    )
+    span = function.module.span(call)
+    return _by_batch_counts(job) or _finding(
+        job, parting.culprits, parting.others, span, None, evidence
+    )
+
+
+def _by_passes(job: Case) -> Finding | None:
+    """The rank that ran out went on, to the epoch's end or into the next, and calls paired."""
+    call = next((event.call for event in job.unpaired.values()), None)
+    ranks = [job.ranks[n] for n in call.lane.members if n in job.ranks] if call else []
+    free = [rank for rank in ranks if rank.number not in job.unpaired]
+    has_other_reason = any(not is_gone(rank) or rank.process.has_died for rank in free)
+    if call is None or has_other_reason or not (job.mismatch or job.in_trouble):
+        return None
+    by_rank = {rank.number: passes.over_loaders(rank, call.lane) for rank in ranks}
+    for first in next(iter(by_rank.values())):
+        ends = {number: each[first] for number, each in by_rank.items() if first in each}
+        shortest = min(ends.values(), key=lambda end: end.batches)
+        short = tuple(n for n, end in ends.items() if end == shortest)
+        others = tuple(n for n, end in ends.items() if end.batches > shortest.batches)
+        differ = all(ends[number].calls != shortest.calls for number in others)
+        if len(ends) == len(by_rank) and shortest.calls and others and differ:
+            evidence = Evidence(table=describe.table(job, short))
+            span = describe.span_of(job, first.stack, "__next__")
+            return _finding(job, short, others, span, shortest.batches, evidence)
+    return None
+
+
 def _by_batch_counts(job: Case) -> Finding | None:
     """The loop is a framework's, or is written with `next`: the loaders' own counts tell."""
     training = [
-        n
-        for n, wait in job.waits.items()
-        if wait.needs and describe.purpose(wait.event.stack) in describe.TRAINING
+        n for n, e in job.unpaired.items() if describe.purpose(e.stack) in describe.TRAINING
     ]
-    if job.mismatch:
-        training = [
-            n
-            for n, e in job.mismatch.events.items()
-            if describe.purpose(e.stack) in describe.TRAINING
-        ]
     got = {n: batch for n in training if (batch := _last_batch(job, n, None))}
     if not got or not job.in_trouble:
         return None

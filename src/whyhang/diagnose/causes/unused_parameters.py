@@ -36,9 +36,10 @@ from whyhang.model.events import Act, Unused
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
 from whyhang.model.snapshot import Rank, Witness
 from whyhang.source import edits, layers
-from whyhang.source.flow import Node, Role, spelling
+from whyhang.source.flow import spelling
+from whyhang.source.layers import Skip
 from whyhang.source.module import Function
-from whyhang.source.origins import Tracer, Trail, trace_branch
+from whyhang.source.origins import Tracer
 
 KIND = Kind.UNUSED_PARAMETERS
 
@@ -53,15 +54,12 @@ def find(job: Case) -> Finding | None:
     names = words.listed(f"`{name}`" for name in _modules(unused)) or "some parameters"
     wrapped = describe.span_of(job, unused.wrapped_at)
     skipped = max(
-        _skipping_branches(job, unused), key=lambda found: found[2] is not None, default=None
+        _skipping_branches(job, unused), key=lambda skip: skip.trail is not None, default=None
     )
     span, label, trail = wrapped, "DDP expects a gradient for every parameter", None
     if skipped is not None:
-        function, branch, trail = skipped
-        span, label = (
-            function.module.span(branch.test or function.syntax),
-            f"kept {names} out of the loss on {words.ranks(lacking)}",
-        )
+        span, trail = skipped.function.module.span(skipped.decider), skipped.trail
+        label = f"kept {names} out of the loss on {words.ranks(lacking)}"
     waiting = job.waiting_for(lacking) or [n for n in job.waits if n not in lacking]
     tail = (
         f", which {words.ranks_do(waiting, 'waits' if job.is_stalled else 'waited')} to average"
@@ -99,9 +97,9 @@ def _from_the_source(job: Case) -> Finding | None:
         (s for f in forwards for s in layers.skipped_layers(job.project, f, Tracer(job.project))),
         None,
     )
-    if skip is None or skip.branch.test is None or layers.looks_for_unused(job.project):
+    if skip is None or layers.looks_for_unused(job.project):
         return None
-    span = skip.function.module.span(skip.branch.test)
+    span = skip.function.module.span(skip.decider)
     return Finding(
         kind=KIND,
         culprits=past,
@@ -151,7 +149,7 @@ def _modules(unused: Unused) -> list[str]:
     return [".".join(names[0] for names in prefix) for prefix in shared]
 
 
-def _skipping_branches(job: Case, unused: Unused) -> Iterator[tuple[Function, Node, Trail | None]]:
+def _skipping_branches(job: Case, unused: Unused) -> Iterator[Skip]:
     """The branches that every use of an unused module is under, or else every use of its output."""
     owners = dict.fromkeys(
         owner for parameter in unused.parameters for owner in reversed(parameter.owners)
@@ -162,33 +160,21 @@ def _skipping_branches(job: Case, unused: Unused) -> Iterator[tuple[Function, No
             continue
         forward = module.function_at(owner.line, "forward")
         methods = [f for f in module.functions if f.owner is forward.owner and f.name != "__init__"]
-        uses = [
-            (f, part)
-            for f in methods
-            for part in f.parts
-            if spelling(part) == f"self.{owner.attribute}"
-        ]
-        for function, use in uses:
-            yield from _guards(job, function, use, depth=0)
+        for function in methods:
+            for use in layers.uses_of(function, owner.attribute):
+                yield from _guards(job, function, use, depth=0)
     for owner in owners:
         yield from _guards_of_output(job, owner.file, owner.attribute)
 
 
-def _guards(
-    job: Case, function: Function, use: ast.AST, depth: int
-) -> Iterator[tuple[Function, Node, Trail | None]]:
-    for branch, _ in function.flow.guards(function.node_of(use)):
-        trail = trace_branch(job.project, branch, function)
-        if trail is not None or branch.role is Role.TEST:
-            yield function, branch, trail
+def _guards(job: Case, function: Function, use: ast.expr, depth: int) -> Iterator[Skip]:
+    yield from layers.deciders(function, use, "", Tracer(job.project))
     if function.name != "forward" and depth < 3:
         for caller, call in job.project.callers(function):
             yield from _guards(job, caller, call, depth + 1)
 
 
-def _guards_of_output(
-    job: Case, file: str, attribute: str
-) -> Iterator[tuple[Function, Node, Trail | None]]:
+def _guards_of_output(job: Case, file: str, attribute: str) -> Iterator[Skip]:
     module = job.project.modules.get(file)
     for function in module.functions if module else ():
         for statement in function.parts:
@@ -203,7 +189,7 @@ def _guards_of_output(
                 ]
                 for read in reads:
                     yield from (
-                        found for found in _guards(job, function, read, depth=3) if found[2]
+                        found for found in _guards(job, function, read, depth=3) if found.trail
                     )
 
 

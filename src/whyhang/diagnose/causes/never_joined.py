@@ -1,0 +1,63 @@
+"""A process may also be gone for a reason that lies in how the group was to be formed.
+
+Of two that take themselves for rank 0, one fails because the port is taken. And one that a test on
+the rank keeps from `init_process_group` runs alone to its end.
+"""
+
+from whyhang.diagnose import describe
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.causes.rendezvous import OWN_RANK
+from whyhang.model import words
+from whyhang.model.events import Act, Event, State
+from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.source.origins import trace_branch
+
+KIND = Kind.RENDEZVOUS
+
+
+def find(job: Case) -> Finding | None:
+    lasts = [(rank.number, rank.events[-1]) for rank in job.world.ranks if rank.events]
+    forming = [(n, e) for n, e in lasts if e.act is Act.INIT and e.state is not State.DONE]
+    if not job.in_trouble or not forming:
+        return None
+    firsts = [event for number, event in forming if number == 0]
+    if firsts[1:] and any(event.state is State.FAILED for event in firsts):
+        span = describe.span_of(job, firsts[0].stack)
+        return Finding(
+            kind=KIND,
+            blame=Blame.LAUNCH,
+            culprits=(0,),
+            cause=span,
+            summary="several processes called init_process_group as rank 0",
+            fix=OWN_RANK,
+            evidence=Evidence(describe.excerpt(job, span, "only one can open the port")),
+        )
+    return _stayed_away(job, forming)
+
+
+def _stayed_away(job: Case, forming: list[tuple[int, Event]]) -> Finding | None:
+    late = {n: rank.process for n, rank in job.ranks.items() if rank.blind and not rank.events}
+    absent = tuple(n for n, p in late.items() if not (p.alive or p.has_died or p.exit_status))
+    stack = forming[0][1].stack
+    trails = (
+        trace_branch(job.project, branch, point.function)
+        for point in reversed(job.locate(stack))
+        for branch, _ in point.function.flow.guards(point.node)
+    )
+    if not absent or (trail := next(filter(None, trails), None)) is None:
+        return None
+    span = describe.span_of(job, stack)
+    waiting = words.ranks_do([n for n, _ in forming], "waits" if job.is_stalled else "waited")
+    return Finding(
+        kind=KIND,
+        culprits=absent,
+        cause=span,
+        summary=f"{words.ranks(absent)} finished without calling init_process_group, "
+        f"where {waiting}",
+        fix="call init_process_group on every rank. To tell whether the job is distributed, test "
+        'that `"RANK" in os.environ`, and not the value of the rank',
+        evidence=Evidence(
+            describe.excerpt(job, span, "needs every rank"),
+            why=describe.why(job, "whether it is called", trail),
+        ),
+    )

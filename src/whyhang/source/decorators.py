@@ -1,0 +1,39 @@
+"""Decorators that run a function on some ranks only."""
+
+import ast
+from typing import NamedTuple
+
+from whyhang.source import knowledge
+from whyhang.source.flow import Role, spelling
+from whyhang.source.knowledge import Origin
+from whyhang.source.module import Function
+from whyhang.source.origins import Tracer, Trail
+from whyhang.source.project import Project
+
+
+class Restriction(NamedTuple):
+    decorator: ast.expr
+    trail: Trail | None  # where the decorator is the user's own
+
+
+def to_some_ranks(project: Project, function: Function, tracer: Tracer) -> Restriction | None:
+    for name, decorator in function.decorators.items():
+        own = [each for each in project.named(name) if each.owner is None]
+        if not own and name in knowledge.ON_ONE_RANK:
+            return Restriction(decorator, None)
+        if len(own) == 1 and (trail := _test_on_the_rank(own[0], tracer)):
+            return Restriction(decorator, trail)
+    return None
+
+
+def _test_on_the_rank(decorator: Function, tracer: Tracer) -> Trail | None:
+    """One that the wrapper's only call of the wrapped function is under."""
+    wrappers = (each for each in decorator.module.functions if each.parent is decorator)
+    wrapped = decorator.parameters[:1]
+    calls = [(w, call) for w in wrappers for call in w.calls if spelling(call.func) in wrapped]
+    for wrapper, call in calls if len(calls) == 1 else ():
+        for branch, _ in wrapper.flow.guards(wrapper.node_of(call)):
+            trail = tracer.trace_branch(branch, wrapper) if branch.role is Role.TEST else None
+            if trail and trail.origin is Origin.RANK:
+                return trail
+    return None

@@ -1,0 +1,63 @@
+"""Further faults as people report them, where the verdict rests on what only a real job leaves."""
+
+import pytest
+
+from tests.support.jobs import marked_line, script
+
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
+# name: how it is started, kind, culprits, and the script
+CASES = {
+    "a layer that is dropped in a loop": ("forked", "unused-parameters", [1], """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+            def forward(self, x):
+                for depth, block in enumerate(self.blocks):
+                    if depth == 0 or x.grad_fn is None or rank == 0:  # cause
+                        x = block(x)
+                return x
+        net = DDP(Net())
+        net(torch.ones(1, 2)).sum().backward()
+        dist.barrier()
+    """),
+    "a gradient that one rank lacks": ("forked", "divergent-branch", [1], """
+        pair = [nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))]
+        sum(pair[: 2 - rank]).backward()
+        for each in pair:
+            if each.grad is not None:  # cause
+                dist.all_reduce(each.grad)
+        dist.barrier()
+    """),
+    "a barrier in an exit handler": ("torchrun", "swallowed-exception", [1], """
+        import atexit
+        atexit.register(dist.barrier)
+        rate = {0: 0.1}[rank]  # cause
+        train_step(torch.ones(4, 2))
+    """),
+    "two processes as rank 0": ("plain", "rendezvous", [0], """
+        def work(_):
+            dist.init_process_group("gloo", rank=0, world_size=2)  # cause
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """),
+    "a rank that does not think it is one": ("torchrun", "rendezvous", [0], """
+        if int(os.environ["LOCAL_RANK"]) > 0:
+            dist.init_process_group("gloo")  # cause
+    """),
+    "results that are read after the join": ("plain", "exit-hang", [0, 1], """
+        results = torch.multiprocessing.get_context("fork").Queue()
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            results.put(bytes(2**20))
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")  # cause
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kind_the_ranks_and_the_line_are_named(jobs, name):
+    launch, kind, culprits, body = CASES[name]
+    text = script(body)
+    result = jobs.run(getattr(jobs, launch)(text), "--timeout", "5")
+    assert result.verdict == (kind, culprits, marked_line(text)), result.stderr
