@@ -12,7 +12,9 @@ PROGRAMS = 340
 def checked(files):
     documents = {name: Document(name, text) for name, text in files.items()}
     tree = Tree(documents, {name: name.removesuffix(".py") for name in files})
-    return [finding for name in files for finding in tree.check(name, ())]
+    findings = [finding for name in files for finding in tree.check(name, ())]
+    assert not tree.skipped, tree.skipped
+    return findings
 
 
 def score(seed):

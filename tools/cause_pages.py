@@ -39,7 +39,10 @@ def causes():
 
 
 def rules():
-    return {rule.KIND.value: inspect.getdoc(rule) for rule in RULES}
+    found = {}
+    for rule in RULES:
+        found.setdefault(rule.KIND.value, []).append(inspect.getdoc(rule))
+    return {kind: "\n\n".join(texts) for kind, texts in found.items()}
 
 
 def example(kind, text=None):

@@ -165,6 +165,57 @@ FAULTS = {
                 return self.heads[batch["task"]](batch["x"])  # cause
         net = DDP(Heads())
     """),
+    "a block that one rank enters first": (*BRANCH, """
+        with accelerator.main_process_first():
+            net = accelerator.prepare(nn.Linear(2, 1))  # cause
+    """),
+    "Lightning's prepare_data": (*BRANCH, """
+        import lightning
+        class Data(lightning.LightningDataModule):
+            def prepare_data(self):  # cause
+                dist.barrier()
+    """),
+    "an empty batch": ("divergent-branch", "warning", """
+        class Loss(nn.Module):
+            def forward(self, boxes):
+                if len(boxes) == 0:  # cause
+                    return 0
+                dist.all_reduce(boxes.sum())
+    """),
+    "no_sync by a count of tokens": ("divergent-branch", "warning", """
+        for batch in loader:
+            with model.no_sync() if batch.sum() < 9 else contextlib.nullcontext():  # cause
+                train_step(batch)
+    """),
+    "a sharded layer that a draw drops": ("divergent-branch", "warning", """
+        import random
+        dist.init_process_group()
+        from torch.distributed.fsdp import fully_shard
+        class Stack(nn.Module):
+            def __init__(self):
+                self.blocks = nn.ModuleList([nn.Linear(2, 2), nn.Linear(2, 2)])
+            def forward(self, x):
+                x = self.blocks[0](x)
+                for block in self.blocks[1:]:
+                    x = x if random.random() < 0.1 else block(x)  # cause
+                return x
+        fully_shard(Stack())
+    """),
+    "a tower for an input that may be missing": ("unused-parameters", "warning", """
+        class Towers(nn.Module):
+            def __init__(self):
+                self.audio = nn.Linear(2, 2)
+            def forward(self, x, sound):
+                return x if sound is None else self.audio(sound)  # cause
+        net = DDP(Towers())
+        for batch in loader:
+            net(batch["x"], batch.get("sound"))
+    """),
+    "a block that suppresses errors": ("swallowed-exception", "warning", """
+        for batch in loader:
+            with contextlib.suppress(ValueError):  # cause
+                dist.all_reduce(score(batch))
+    """),
     "a set": ("collective-mismatch", "error", """
         for name in set(metrics):  # cause
             dist.all_reduce(metrics[name])
@@ -351,6 +402,36 @@ HEALTHY = {
     "a checkpoint that may be a folder": """
         if os.path.isdir(path):
             dist.barrier()
+    """,
+    "a stop that goes through a store": """
+        for batch in loader:
+            loss = train_step(batch)
+            if rank == 0:
+                store.set("stop", str(loss < 1))
+                if loss < 1:
+                    break
+            elif store.get("stop") == b"True":
+                break
+    """,
+    "DDP in a subgroup": """
+        trainers = dist.new_group([0, 1])
+        def train():
+            net = DDP(nn.Linear(2, 1), process_group=trainers)
+            net(data).sum().backward()
+        if rank < 2:
+            train()
+    """,
+    "an end of the data that is voted on": """
+        stream, ended = iter(files[rank::4]), torch.zeros(1)
+        while True:
+            try:
+                batch = next(stream)
+            except StopIteration:
+                dist.all_reduce(ended + 1)
+                break
+            dist.all_reduce(ended)
+            if ended:
+                break
     """,
     "a comment": """
         if rank == 0:  # whyhang: ignore[divergent-branch]

@@ -36,6 +36,39 @@ CASES = {
         rate = {0: 0.1}[rank]  # cause
         train_step(torch.ones(4, 2))
     """),
+    "an exit handler that waits": ("torchrun", "exit-hang", [0], """
+        import atexit
+        def flush():
+            threading.Event().wait()  # cause
+        if rank == 0:
+            atexit.register(flush)
+        dist.destroy_process_group()
+    """),
+    "a sharded model that one rank stops calling": ("forked", "divergent-branch", [1], """
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+        net, mesh = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 4)), init_device_mesh("cpu", (2,))
+        for part in (*net, net):
+            fully_shard(part, mesh=mesh)
+        @torch.no_grad()
+        def generate(prompt):
+            for length in range(5):
+                net(torch.ones(2))
+                if length >= len(prompt):  # cause
+                    break
+        generate([[1, 2, 3], [1]][rank])
+        dist.barrier()
+    """),
+    "an error that a library catches": ("forked", "swallowed-exception", [1], """
+        class Net(nn.Linear):
+            def forward(self, x):
+                assert len(x) + rank < 3  # cause
+                return super().forward(x)
+        def attempt(rows):
+            net = DDP(Net(2, 1))
+            net(torch.ones(rows, 2)).sum().backward()
+        exec("for rows in (2, 1):\\n try: attempt(rows); break\\n except AssertionError: pass")
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause
@@ -61,3 +94,8 @@ def test_the_kind_the_ranks_and_the_line_are_named(jobs, name):
     text = script(body)
     result = jobs.run(getattr(jobs, launch)(text), "--timeout", "5")
     assert result.verdict == (kind, culprits, marked_line(text)), result.stderr
+
+
+def test_a_rank_that_left_before_the_others_wrap_a_model_is_named(jobs):
+    result = jobs.run(jobs.forked(script("[lambda: None, lambda: DDP(nn.Linear(2, 1))][rank]()")))
+    assert result.verdict[:2] == ("rank-died", [0]), result.stderr

@@ -298,6 +298,73 @@ CASES = {
                 break
         dist.barrier()
     """),
+    "a generator that returns, read by a builtin": (BRANCH, [2], "share of the data", """
+        def decode(tokens):
+            for token in range(9):
+                dist.all_reduce()
+                yield token
+                if token >= tokens[0]:  # cause
+                    return
+        list(decode([5, 5, 1][rank::3]))
+        dist.barrier()
+    """),
+    "a hook that only one rank has": (BRANCH, [0], "the rank", """
+        hooks = []
+        if rank == 0:  # cause
+            hooks.append(dist.barrier)
+        for epoch in range(3):
+            dist.all_reduce()
+            for hook in hooks:
+                hook()
+    """),
+    "a call in a block that one rank enters first": (BRANCH, [0], "", """
+        class MainFirst:
+            def __enter__(self):
+                if rank != 0:
+                    dist.barrier()
+            def __exit__(self, *_):
+                if rank == 0:
+                    dist.barrier()
+        with MainFirst():
+            dist.all_reduce()  # cause
+    """),
+    "two ranks whose barriers would pair, and a third": (BRANCH, [2], "share of the data", """
+        def fill(is_cached):
+            if is_cached:  # cause
+                return
+            if rank != 0:
+                dist.barrier()
+            if rank == 0:
+                dist.barrier()
+        fill([False, False, True][rank])
+        dist.all_reduce()
+    """),
+    "a block of one's own that swallows errors": ("swallowed-exception", [1], "", """
+        class Quietly:
+            def __enter__(self):
+                pass
+            def __exit__(self, *_):
+                return True
+        for step in range(3):
+            dist.all_reduce()
+            with Quietly():  # cause
+                share = 1 / (rank - 1)
+                dist.barrier()
+    """),
+    "a block for rank 0 first, which some ranks skip": (BRANCH, [1, 2], "share of the data", """
+        import contextlib
+        @contextlib.contextmanager
+        def first():
+            if rank != 0:
+                dist.barrier()
+            yield
+            if rank == 0:
+                dist.barrier()
+        if not [False, True, True][rank]:  # cause
+            with first():
+                pass
+        dist.all_reduce()
+    """),
     "a helper that exits": (BRANCH, [2], "share of the data", """
         def give_up():
             sys.exit(1)

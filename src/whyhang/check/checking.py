@@ -12,6 +12,7 @@ from whyhang.check.rules import (
     collective_mismatch,
     divergent_branch,
     fork_unsafe,
+    hidden_branch,
     join_misuse,
     swallowed_exception,
     uneven_inputs,
@@ -29,6 +30,7 @@ from whyhang.source.project import Project
 
 RULES = (
     divergent_branch,
+    hidden_branch,
     uneven_inputs,
     swallowed_exception,
     join_misuse,

@@ -24,7 +24,7 @@ def severity_of(scope: Scope, trail: Trail) -> Severity | None:
         return _of_chance(scope, trail)
     if trail.origin is Origin.SET_ORDER or _only_sorts_a_path(scope, trail):
         return None
-    is_sure = trail.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK)
+    is_sure = trail.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK) and not trail.is_doubtful
     return (
         Severity.ERROR if is_sure and len(trail.hops) <= _LONGEST_SURE_TRAIL else Severity.WARNING
     )

@@ -75,6 +75,18 @@ class Scope:
         )
         return any(trail and trail.origin is Origin.RANK for trail in trails)
 
+    def is_part_of_a_model_beside(self, *wrappers: str) -> bool:
+        """A method of a module that is made in a file which calls one of these."""
+        owner, name = self.function.owner, self.function.name
+        if owner is None or name == "__init__":
+            return False
+        users = {function.module for function, _ in self.project.calls(*wrappers)}
+        is_made = any(function.module in users for function, _ in self.project.calls(owner.name))
+        return is_made and (
+            name == "forward"
+            or any(caller.name == "forward" for caller, _ in self.project.callers(self.function))
+        )
+
     def mark(self, syntax: ast.AST | None, label: str) -> Mark:
         assert syntax is not None
         return Mark(self.module, syntax, label)

@@ -20,8 +20,8 @@ _IMPORT = re.compile(
     r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|.*)", re.MULTILINE
 )
 _IS_DISTRIBUTED = re.compile(
-    r"torch\.distributed|import distributed|DistributedDataParallel|[aA]ccelerator\b|[lL]ightning"
-    r"|[fF]abric|torchmetrics|Trainer|whyhang|start_processes|notebook_launcher"
+    r"torch\.distributed|import distributed|DistributedDataParallel|[aA]ccelerat(or|e)\b"
+    r"|[lL]ightning|[fF]abric|torchmetrics|Trainer|whyhang|start_processes|notebook_launcher"
 )
 _MOST_IMPORTS, _MOST_IMPORTERS, _MOST_PARSED = 24, 6, 256
 
@@ -64,7 +64,9 @@ class Tree:
             )
         except RecursionError:
             self.skipped[file] = _TOO_DEEP
-            return []
+        except Exception as error:  # the other files are still worth checking
+            self.skipped[file] = f"whyhang has a bug of its own here ({error!r})"
+        return []
 
     def _parse(self, file: str, *, is_needed: bool = True) -> Module | None:
         text = self._documents[file].text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.model.code import below_user, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source import counters, definitions, evaluate, handlers
+from whyhang.source.communication import Communication
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, reach, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point
@@ -94,21 +96,22 @@ class Forks:
         return max(
             (fork for fork in forks if fork.support >= _ENOUGH),
             key=lambda fork: (fork.support, len(fork.path), _line(fork.point.node)),
-            default=self._by_elimination(forks, one, other),
+            default=self._by_elimination(forks),
         )
 
-    def _by_elimination(self, forks: list[Fork], *walkers: Walker) -> Fork | None:
-        """Nothing shows why, but one test alone can have led to the two calls that do not pair."""
-        unpaired = self._job.mismatch.events if self._job.mismatch else {}
-        if not all(each.hop[1].event is unpaired.get(each.rank, ()) for each in walkers):
-            return None
-        possible = {
-            fork.path: fork
-            for fork in forks
-            if fork.support >= _HINT and not _only_counts(fork.point)
-        }
+    def _by_elimination(self, forks: list[Fork]) -> Fork | None:
+        """Nothing shows why, but one branch alone can have led to the calls that do not pair."""
+        possible = {f.path: f for f in forks if f.support >= _HINT and not _only_counts(f.point)}
         only = possible.popitem()[1] if len(possible) == 1 else None
-        return only if only and only.deed in (Deed.LEFT_LOOP, Deed.SKIPPED) else None
+        call = only and self._job.mismatch and self._job.mismatch.events.get(only.other.rank)
+        if not only or not call or only.deed not in (Deed.LEFT_LOOP, Deed.SKIPPED, Deed.RAN_OUT):
+            return None
+        if len({self._path(mark) for mark in only.culprit.hop}) == 1:
+            return None  # it may still be in one call into a library
+        *callers, point = only.path
+        arm = point.function.flow.arm(point.node, 1 - only.culprit_edge)
+        way = self._job.locate(call.stack)[: len(only.path)]
+        return only if list(way[:-1]) == callers and way and way[-1].node in arm else None
 
     def across(self, segments: dict[int, Segment]) -> Fork | None:
         """Harmless differences, as one rank's evaluation, can put a test in different hops."""
@@ -140,6 +143,7 @@ class Forks:
         if len(legs) < 2:
             return
         yield from self._along(one, other, *legs)
+        yield from self._in_the_call_anew(one, other, legs)
         # A point that one passed in silence, the other may have passed too, and come back to.
         for near, far in (legs, legs[::-1]):
             route = self._route(far)
@@ -148,6 +152,14 @@ class Forks:
                 yield from (
                     replace(f, support=f.support - _HINT) for f in self._along(one, other, *again)
                 )
+
+    def _in_the_call_anew(self, one: Walker, other: Walker, legs: list[Leg]) -> Iterator[Fork]:
+        """One rank was done with a call into a library, so the other may have come round to it."""
+        done = [each for each, leg in zip((one, other), legs, strict=True) if leg.start != leg.end]
+        if legs[0].start == legs[1].start and len(done) == 1:
+            for fork in self._along(one, other, *(replace(leg, may_stay=False) for leg in legs)):
+                if fork.trail and fork.culprit is done[0]:
+                    yield replace(fork, support=fork.support - _HINT)
 
     def _along(self, one: Walker, other: Walker, my_leg: Leg, their_leg: Leg) -> Iterator[Fork]:
         mine, theirs = self._route(my_leg), self._route(their_leg)
@@ -162,7 +174,8 @@ class Forks:
                 continue
             edge = min(edges) if len(edges) == 1 else 1 - min(others)
             fork = self._weigh(path, {edge: one, 1 - edge: other}, len(edges) == len(others))
-            yield from [fork] if fork else ()
+            if fork and self._was_passed(fork, {one.rank: my_leg, other.rank: their_leg}):
+                yield fork
             is_unseen = my_leg.first_turn is None and their_leg.first_turn is None
             is_explained = fork is not None and (fork.seen or fork.trail is not None)
             if path[-1].node.role is Role.LOOP and is_unseen and not is_explained:
@@ -178,6 +191,30 @@ class Forks:
                     for caught in self._caught(one, other, *turn)
                 )
         yield from self._caught(one, other, my_leg, their_leg)
+
+    def _was_passed(self, fork: Fork, legs: dict[int, Leg]) -> bool:
+        """A rank that skipped both barriers of "rank 0 first" never got to either test."""
+        if fork.deed is not Deed.EXTRA_CALL:
+            return True
+        if self._owes_the_first_half(fork, legs[fork.other.rank]):
+            return False
+        is_ruled_out = functools.cache(functools.partial(self._is_ruled_out, walker=fork.other))
+        route = self._map.route(legs[fork.other.rank], is_ruled_out)
+        return route is None or fork.path in route.turns
+
+    def _owes_the_first_half(self, fork: Fork, leg: Leg) -> bool:
+        """Routes may enter a generator after its `yield`; a rank would have called before that."""
+        function = fork.point.function
+        if not function.is_generator or any(point.function is function for point in leg.start):
+            return False
+        communication = Communication(self._job.project)
+        return any(
+            branch is not fork.point.node
+            and self._is_ruled_out(Point(function, branch), 1 - edge, fork.other)
+            for call in function.calls
+            if communication.of(call, function)
+            for branch, edge in function.flow.guards(function.node_of(call))
+        )
 
     def _by_rank_alone(self, path: Path, one: Walker, other: Walker) -> Iterator[Fork]:
         """Either way fits both ranks, but a test on the rank lets only one get to a jump."""

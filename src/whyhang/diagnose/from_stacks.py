@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 
 from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on, loops_around
 from whyhang.diagnose.inferred import standing_at
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.waits import has_left
 from whyhang.model.code import user_frames
+from whyhang.model.events import Event
 from whyhang.source import evaluate, handlers
 from whyhang.source.flow import TAKEN, Node, Role
 from whyhang.source.knowledge import Origin
@@ -33,9 +34,20 @@ def find(job: Job) -> Fork | None:
         return None  # a rank that is still at work has skipped nothing yet
     events = {n: job.waits[n].event if n in job.waits else None for n in job.ranks}
     events |= {n: job.ranks[n].events[-1] for n in job.ranks if has_left(job.ranks[n])}
+    return _best(job, events, job.waits)
+
+
+def at_the_mismatch(job: Job) -> Fork | None:
+    """For a journal whose routes tell nothing, as through generators and callbacks."""
+    events = job.mismatch.events if job.mismatch else {}
+    fork = _best(job, events, events)
+    return fork if fork and fork.trail and fork.deed is not Deed.OTHER_CALL else None
+
+
+def _best(job: Job, events: Mapping[int, Event | None], calling: Container[int]) -> Fork | None:
     places = {user_frames(e.stack): standing_at(n, e) for n, e in events.items() if e and e.stack}
     pairs = itertools.permutations(list(places.values())[:_MOST_PLACES], 2)
-    forks = (f for one, other in pairs if one.rank in job.waits for f in _forks(job, one, other))
+    forks = (f for one, other in pairs if one.rank in calling for f in _forks(job, one, other))
     return max(forks, key=lambda fork: (fork.support, len(fork.path)), default=None)
 
 

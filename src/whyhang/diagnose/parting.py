@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from whyhang.diagnose import from_stacks, inferred
 from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
 from whyhang.diagnose.job import Job
+from whyhang.diagnose.pairing import wire
 from whyhang.diagnose.segments import History, Segment, divergences
 from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import passes_through, user_frames
@@ -44,7 +45,8 @@ def find(job: Job) -> Parting | None:
         parting = _Search(job, forks, lane).at(position)
         if parting and not _is_a_stages_role(job, parting.fork):
             return parting
-    return None
+    fork = from_stacks.at_the_mismatch(job)
+    return _with_those_alike(job, fork) if fork else None
 
 
 def _is_a_stages_role(job: Job, fork: Fork) -> bool:
@@ -57,7 +59,8 @@ def _is_a_stages_role(job: Job, fork: Fork) -> bool:
 
 def _with_those_alike(job: Job, fork: Fork) -> Parting:
     """The culprits are all that wait where this one does."""
-    places = {number: user_frames(wait.event.stack) for number, wait in job.waits.items()}
+    events = {number: wait.event for number, wait in job.waits.items()} | job.unpaired
+    places = {number: user_frames(event.stack) for number, event in events.items()}
     culprits = {n for n in job.ranks if places.get(n) == places.get(fork.culprit.rank)}
     return Parting(fork, tuple(sorted(culprits)), tuple(sorted(job.ranks.keys() - culprits)))
 
@@ -136,6 +139,7 @@ class _Search:
         found = (
             self._between(behaviours, pair, position, stall)
             for pair in itertools.combinations(segments[:_MOST_BEHAVIOURS], 2)
+            if position < stall or not self._would_pair(*(behaviours[each][0] for each in pair))
         )
         fork = max(
             filter(None, found),
@@ -153,6 +157,12 @@ class _Search:
                 culprits += behaviours[segment]
         others = {number for ranks in behaviours.values() for number in ranks} - set(culprits)
         return Parting(fork, tuple(sorted(culprits)), tuple(sorted(others)), stall - position)
+
+    def _would_pair(self, one: int, other: int) -> bool:
+        """Then it is the call of a third rank that holds them up."""
+        slot = self._job.mismatch
+        calls = slot.calls if slot and slot.is_mismatch else {}
+        return one in calls and other in calls and wire(calls[one]) == wire(calls[other])
 
     def _is_alike(
         self,

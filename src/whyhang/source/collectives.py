@@ -32,6 +32,7 @@ ROOT_AT = {"broadcast": 1, "reduce": 1, "gather": 2, "scatter": 2}
 
 DDP = "torch.*.DistributedDataParallel"
 FSDP = "torch.distributed.*.FullyShardedDataParallel torch.distributed.*.fully_shard"
+SHARDERS = ("FullyShardedDataParallel", "fully_shard", "parallelize_module")
 WRAPPERS = f"{DDP} {FSDP} *accelerator.prepare *.prepare_model *fabric.setup"
 FUNCTIONS = (
     f"{DDP} torch.distributed.checkpoint.save torch.distributed.checkpoint.load "

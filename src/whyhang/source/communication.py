@@ -85,8 +85,13 @@ class Communication:
         return any(matches(f.module.resolve(call.func), collectives.WRAPPERS) for f, call in sites)
 
     @cached_property
+    def _wraps_in_a_group(self) -> bool:
+        sites = self._project.calls("DistributedDataParallel", "FullyShardedDataParallel")
+        return any(argument(call, "process_group") for _, call in sites)
+
+    @cached_property
     def _shards(self) -> bool:
-        return bool(self._project.calls("FullyShardedDataParallel", "fully_shard"))
+        return bool(self._project.calls(*collectives.SHARDERS))
 
     def is_made_by(self, value: ast.expr, user: Function, patterns: str) -> bool:
         return any(matches(name, patterns) for name in self.makers.names(value, user))
@@ -95,7 +100,8 @@ class Communication:
         full = user.module.resolve(call.func)
         last = getattr(call.func, "attr", "") or full.rpartition(".")[2]
         if last not in collectives.LAST_NAMES:
-            return Collective(FORWARD, user, call) if self._is_a_forward(call, user) else None
+            is_forward = self._is_a_forward(call, user)
+            return Collective(FORWARD, user, call, self._wraps_in_a_group) if is_forward else None
         if full.rpartition(".")[0] in collectives.PLAIN_MODULES and last in collectives.PLAIN:
             op = collectives.PLAIN[last]
             is_local = argument(call, "use_local_synchronization") is not None
@@ -107,7 +113,9 @@ class Communication:
         if matches(full, collectives.WHEN_SHARDED) and self._shards:
             return Collective(last, user, call)
         if isinstance(call.func, ast.Attribute) and self._is_a_method(call, call.func, user):
-            return Collective(BACKWARD if "backward" in last else last, user, call)
+            if "backward" in last:
+                return Collective(BACKWARD, user, call, self._wraps_in_a_group)
+            return Collective(last, user, call)
         return None
 
     def _is_a_method(self, call: ast.Call, method: ast.Attribute, user: Function) -> bool:

@@ -57,6 +57,7 @@ class Names:
 
     properties: frozenset[str]
     exits: frozenset[str]  # they end the process
+    suppressors: frozenset[str]  # they open a `with` block that swallows exceptions
 
 
 class Flow:
@@ -221,7 +222,8 @@ class Flow:
 
     def _with(self, block: ast.With | ast.AsyncWith, then: Node, exits: _Exits) -> Node:
         inner = exits
-        if any(_called(item.context_expr).endswith("suppress") for item in block.items):
+        opened = {_called(item.context_expr).rpartition(".")[2] for item in block.items}
+        if "suppress" in opened or not opened.isdisjoint(self._names.suppressors):
             inner = replace(exits, on_error=self._node(Role.HANDLER, block, then))
         body = self._block(block.body, self._step(Role.LEAVE, block, then, exits), inner)
         first = self._step(Role.ENTER, block, body, exits)

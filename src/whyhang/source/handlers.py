@@ -1,7 +1,7 @@
 """The `except` and `finally` blocks that can take a rank past a point, or hold it after one."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from whyhang.source.flow import Node, Role, ends_process, reach, spelling, within
 from whyhang.source.module import Function
@@ -11,13 +11,16 @@ def skipping(function: Function, node: Node) -> Iterator[tuple[Node, ast.AST]]:
     """Each handler that goes on without the node, with the innermost block around both."""
     flow = function.flow
     for handler in flow.nodes:
-        if handler.role is not Role.HANDLER or not isinstance(handler.syntax, ast.ExceptHandler):
+        catcher = handler.syntax
+        if handler.role is not Role.HANDLER or not isinstance(
+            catcher, ast.ExceptHandler | ast.With
+        ):
             continue
-        block = function.module.parent(handler.syntax)
+        block = catcher if isinstance(catcher, ast.With) else function.module.parent(catcher)
         assert block is not None
         around = function.module.ancestors(block)
         loop = next((part for part in around if isinstance(part, ast.For | ast.While)), None)
-        last = handler.syntax.body[-1]
+        last = ast.Pass() if block is catcher else catcher.body[-1]
         if isinstance(last, ast.Raise) or ends_process(last):
             continue
         is_covered = any(is_inside(function, node, each) for each in getattr(block, "body", ()))
@@ -49,6 +52,20 @@ def is_inside(function: Function, node: Node, syntax: ast.AST) -> bool:
 def _starts(function: Function, block: ast.AST) -> list[Node]:
     body = getattr(block, "body", ())
     return [n for n in function.flow.nodes if any(is_inside(function, n, each) for each in body)]
+
+
+def head_of(handler: Node) -> ast.AST:
+    """What to point at: the type that an `except` names, or the call that opens a `with`."""
+    syntax = handler.syntax
+    assert isinstance(syntax, ast.ExceptHandler | ast.With)
+    return syntax.items[-1].context_expr if isinstance(syntax, ast.With) else syntax.type or syntax
+
+
+def communicates(function: Function, handler: Node, collectives: Iterable[Node]) -> bool:
+    """A handler that makes a collective is probably telling the others."""
+    syntax = handler.syntax
+    is_handler = isinstance(syntax, ast.ExceptHandler)
+    return any(is_handler and syntax and is_inside(function, each, syntax) for each in collectives)
 
 
 def exhausted_at(function: Function, handler: Node) -> ast.Call | None:

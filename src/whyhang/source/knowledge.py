@@ -83,6 +83,7 @@ _EQUAL_RESULTS = (
     "whyhang.sync.on_main whyhang.sync.load"
 )
 
+SPLITS_UNEVENLY = ("split_between_processes", "split_dataset_by_node")
 # Calls whose result has as many items as their first argument, or as the object that they are on.
 KEEP_SIZE = frozenset(
     "enumerate list tuple sorted reversed iter dict zip tqdm trange track items keys values copy "

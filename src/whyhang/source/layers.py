@@ -76,8 +76,12 @@ def deciders(function: Function, use: ast.expr, name: str, tracer: Tracer) -> It
 
 
 def _is_run(function: Function, use: ast.expr) -> bool:
+    """A slice, or one fixed item of a list, says nothing of the other items."""
     parent = function.module.parent(use)
-    return getattr(parent, "func", None) is use or isinstance(parent, ast.Subscript)
+    if isinstance(parent, ast.Subscript):
+        is_listed = isinstance(getattr(parent.slice, "value", None), int)
+        return not is_listed and not isinstance(parent.slice, ast.Slice)
+    return getattr(parent, "func", None) is use
 
 
 def looks_for_unused(project: Project) -> bool:

@@ -12,6 +12,12 @@ from whyhang.source.module import Function
 from whyhang.source.project import Project
 
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
+# These only pass a call on, to a module's `forward` or a decorated function.
+_CALL_ONCE = (
+    "torch/nn/modules/module.py",
+    "torch/nn/parallel/distributed.py",
+    "torch/utils/_contextlib.py",
+)
 _ROLE_THAT_CALLS = {
     "__next__": Role.FETCH,
     "__iter__": Role.FETCH,
@@ -24,9 +30,7 @@ _ROLE_THAT_CALLS = {
 class Point:
     function: Function
     node: Node
-    direct: bool = field(
-        default=True, compare=False
-    )  # no library's frame is between it and the last
+    direct: bool = field(default=True, compare=False)  # the last point calls it once
 
 
 Path = tuple[Point, ...]  # outermost first
@@ -39,7 +43,7 @@ def locate(project: Project, stack: Stack, inside: str = "") -> Path:
     for at, frame in enumerate(stack):
         module = project.modules.get(frame.file)
         if module is None or frame.function == "<lambda>":
-            direct = False
+            direct &= any(map(frame.is_in, _CALL_ONCE))
             continue
         function = module.function_at(frame.line, frame.function)
         if frame.function in _INLINE and path and path[-1].function is function:
@@ -47,7 +51,8 @@ def locate(project: Project, stack: Stack, inside: str = "") -> Path:
         callee = stack[at + 1] if at + 1 < len(stack) else None
         role = _role_for(project, callee, inside)
         node = _node_at(function, frame, role, callee.function if callee else inside)
-        path.append(Point(function, node, direct and not function.is_generator))
+        is_hook = bool(at) and stack[at - 1].is_in(_CALL_ONCE[0]) and function.name != "forward"
+        path.append(Point(function, node, direct and not function.is_generator and not is_hook))
         direct = True
     return tuple(path)
 

@@ -67,6 +67,9 @@ class Makers:
         targets: list[tuple[Function, ast.expr]] = []
         if isinstance(value, ast.Attribute) and spelling(value.value) == "self":
             targets += (s for s in self._project.stores(value.attr) if s[0].owner is user.owner)
+        elif isinstance(value, ast.Attribute):
+            stores = user.module.stores.get(value.attr, ())
+            targets += (store for store in stores if store[0].name == "__init__")
         scope = user if isinstance(value, ast.Name) else None
         while scope is not None and isinstance(value, ast.Name):
             targets += ((scope, name) for name in scope.assigned.get(value.id, ()))

@@ -84,6 +84,18 @@ class Function:
             and not any(isinstance(part, ast.Return) for part in self.parts)
         )
 
+    @property
+    def swallows_errors(self) -> bool:
+        """As a context manager, or the `__exit__` of one."""
+        if self.name == "__exit__":
+            results = (part.value for part in self.parts if isinstance(part, ast.Return))
+            return any(getattr(each, "value", None) is True for each in results)
+        return "contextmanager" in self.decorators and any(
+            not isinstance(part.body[-1], ast.Raise) and not ends_process(part.body[-1])
+            for part in self.parts
+            if isinstance(part, ast.ExceptHandler)
+        )
+
     @cached_property
     def is_generator(self) -> bool:
         return any(isinstance(part, ast.Yield | ast.YieldFrom) for part in self.parts)
@@ -154,6 +166,13 @@ class Module:
         return Names(
             frozenset(name for name, each in named if any(f.is_property for f in each)),
             frozenset(name for name, each in named if all(f.always_exits for f in each)),
+            frozenset(
+                function.owner.name
+                if function.owner and function.name == "__exit__"
+                else function.name
+                for function in self.functions
+                if function.swallows_errors
+            ),
         )
 
     @cached_property

@@ -41,6 +41,7 @@ class Trail:
     origin: Origin
     hops: tuple[Hop, ...]
     source: Hop
+    is_doubtful: bool = False  # it can differ, but in most programs does not
 
     def after(self, hop: Hop) -> Trail:
         return replace(self, hops=self.hops[self.hops.index(hop) + 1 :])
@@ -56,6 +57,7 @@ class Question:
     hops: tuple[Hop, ...] = field(default=(), compare=False)
     share: Hop | None = field(default=None, compare=False)  # the subscript that this is an index of
     is_loose: bool = False  # it only goes into something unknown, which need not pass it on
+    is_doubtful: bool = False
     is_sharded: bool = False  # a framework gives each rank its own part of this
 
     def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> Question:
@@ -65,11 +67,10 @@ class Question:
         return [self.about(part, aspect) for part in parts]
 
     def answer(self, origin: Origin) -> Trail:
-        if (
-            origin is Origin.RANK and self.share
-        ):  # data[rank::size] is this rank's share of the data
-            return Trail(Origin.DATA, self.hops, self.share)
-        return Trail(origin, self.hops, Hop(self.function, self.syntax))
+        # data[rank::size] is this rank's share of the data
+        if origin is Origin.RANK and self.share:
+            return Trail(Origin.DATA, self.hops, self.share, self.is_doubtful)
+        return Trail(origin, self.hops, Hop(self.function, self.syntax), self.is_doubtful)
 
 
 Step = Question | Trail
@@ -243,18 +244,21 @@ class Tracer:
 
     def _parameter(self, asked: Question, name: str) -> Iterator[Step]:
         function = asked.function
-        sites = asked.callers[-1:] or self._project.callers(function)
-        sites = [site for site in sites if function in self._project.callees(site[1], site[0])]
         if name in knowledge.RANK_NAMES or self._is_spawn_index(function, name):
             yield from [asked.answer(Origin.RANK)] if asked.aspect is Aspect.VALUE else ()
         elif self._is_the_batch(function, name):
             yield asked.answer(Origin.DATA)
-        elif not (function.takes_self and name == function.parameters[0]):
-            for caller, call in sites or self._project.callers(function):
-                if (argument := argument_for(name, function, call)) is not None:
-                    yield replace(
-                        asked, syntax=argument, function=caller, callers=asked.callers[:-1]
-                    )
+        else:
+            yield from self._arguments(asked, name)
+
+    def _arguments(self, asked: Question, name: str) -> Iterator[Step]:
+        function = asked.function
+        if function.takes_self and name == function.parameters[0]:
+            return
+        known = [s for s in asked.callers[-1:] if function in self._project.callees(s[1], s[0])]
+        for caller, call in known or self._project.callers(function):
+            if (argument := argument_for(name, function, call)) is not None:
+                yield replace(asked, syntax=argument, function=caller, callers=asked.callers[:-1])
 
     def _is_the_batch(self, function: Function, name: str) -> bool:
         return function.name in knowledge.BATCH_METHODS and name not in knowledge.NOT_THE_BATCH
@@ -360,9 +364,16 @@ class Tracer:
     ) -> Iterator[Step]:
         origin = knowledge.origin_of_call(name)
         if name.rpartition(".")[2] in knowledge.KEEP_SIZE:
-            yield from asked.each(given if name == "zip" else given[:1] + receiver)
+            samplers = (
+                k.value for k in getattr(asked.syntax, "keywords", ()) if "sampler" in (k.arg or "")
+            )
+            yield from asked.each(given if name == "zip" else [*given[:1], *receiver, *samplers])
         elif origin in (Origin.FILES, Origin.MACHINE):
             yield asked.answer(origin)
+        elif name.endswith(knowledge.SPLITS_UNEVENLY) and "padding" not in ast.unparse(
+            asked.syntax
+        ):
+            yield asked.answer(Origin.DATA)
         else:
             is_loose = asked.is_loose or name != "range"
             yield from replace(asked, is_loose=is_loose).each(given + receiver, Aspect.VALUE)

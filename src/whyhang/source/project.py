@@ -39,6 +39,7 @@ class Project:
                 self.modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
         self._by_name = {module.name: module for module in self.modules.values()}
         self._callers: dict[Function, list[Site]] = {}
+        self._plain_callers: dict[Function, list[Site]] = {}
         self._share_globals([self.modules[cell] for cell in cells if cell in self.modules])
 
     def _share_globals(self, cells: list[Module]) -> None:
@@ -164,10 +165,25 @@ class Project:
         elif isinstance(value, ast.Name):
             for scope in (user,) if value.id in user.parameters else (user, user.module.top):
                 targets += [(scope, name) for name in scope.assigned.get(value.id, ())]
+            yield from self._passed(value.id, user) if value.id in user.parameters else ()
         for function, target in targets:
             statement = function.module.parent(target)
             if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
                 yield function, statement.value
+
+    def _passed(self, parameter: str, function: Function) -> Iterator[tuple[Function, ast.expr]]:
+        """What a plain function or a constructor is given, if all calls give it the same."""
+        if function not in self._plain_callers:
+            owner = function.owner if function.name == "__init__" else None
+            meant = (function.module, owner) if owner else function
+            sites = self.calls(owner.name if owner else function.name)
+            self._plain_callers[function] = [
+                s for s in sites if self._named(s[1].func, s[0]) == meant
+            ]
+        sites = self._plain_callers[function]
+        given = [(caller, argument_for(parameter, function, call)) for caller, call in sites]
+        if len({argument and ast.dump(argument) for _, argument in given}) == 1:
+            yield from ((caller, argument) for caller, argument in given[:1] if argument)
 
     def _named(
         self, value: ast.expr, user: Function

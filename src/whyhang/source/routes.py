@@ -60,14 +60,17 @@ class Map:
             return True  # the other arm ends the process, so all that follows is under this one
         return any((*callers, Point(point.function, node)) in self._collective for node in arm)
 
-    def route(self, leg: Leg) -> Route | None:
+    def route(
+        self, leg: Leg, is_unlikely: Callable[[Point, int], bool] | None = None
+    ) -> Route | None:
+        """An edge of a branch that `is_unlikely` costs more than a silence does."""
         if not leg.start:
             return None
         start: _State = (leg.start, True)
         forward: dict[_State, list[tuple[_State, int]]] = {}
 
         def onward(state: _State) -> list[tuple[_State, int]]:
-            forward[state] = list(self._steps(state))
+            forward[state] = list(self._steps(state, is_unlikely))
             return forward[state]
 
         origin = start
@@ -110,7 +113,9 @@ class Map:
             frozenset(path for path, ran in on_route if ran),
         )
 
-    def _steps(self, state: _State) -> Iterator[tuple[_State, int]]:
+    def _steps(
+        self, state: _State, is_unlikely: Callable[[Point, int], bool] | None
+    ) -> Iterator[tuple[_State, int]]:
         path, ran = state
         if not path:
             return
@@ -128,7 +133,9 @@ class Map:
         elif point.node.role is Role.HALT:
             yield _END, 0
         else:
-            yield from (((_beside(path, node), False), 0) for node in point.node.next)
+            for edge, node in enumerate(point.node.next):
+                is_dear = is_unlikely and point.node.is_branch and is_unlikely(point, edge)
+                yield (_beside(path, node), False), 2 * _SILENCE if is_dear else 0
             if point.node is point.function.flow.exit or _yields(point):
                 yield (path[:-1], True), 0
 

@@ -35,6 +35,10 @@ class SureTracer(Tracer):
                 return [asked.about(left, Aspect.PRESENCE)]
             case ast.Compare() as test if _asks_whether_distributed(test):
                 return []
+            case ast.Compare(
+                left=ast.Call() | ast.Subscript() as left, comparators=[ast.Constant(value=0)]
+            ) if _is_a_size(left):
+                return [replace(asked.about(left), is_doubtful=True)]
             case ast.Compare(ops=[ast.In() | ast.NotIn()], left=left):
                 return [asked.about(left)]
             case ast.Lambda() | ast.JoinedStr():
@@ -42,13 +46,24 @@ class SureTracer(Tracer):
         return super().expand(asked)
 
     def _of_presence(self, asked: Question) -> Iterable[Step]:
-        """A value is None on some ranks only if a branch has made it so."""
+        """A value is None on some ranks if a branch has made it so, or maybe if it is data."""
+        doubtful = replace(asked, is_doubtful=True)
         match asked.syntax:
             case ast.IfExp(test=test, body=body, orelse=other):
                 is_none = [getattr(each, "value", 0) is None for each in (body, other)]
                 return [asked.about(test, Aspect.VALUE)] if any(is_none) else []
-            case ast.Name(id=name) if name not in asked.function.parameters:
-                return self._name(asked, name)
+            case ast.Name(id=name):
+                return self._name(doubtful if name in asked.function.parameters else asked, name)
+            case ast.Tuple(elts=parts) if asked.pick and asked.pick[0] < len(parts):
+                return [replace(asked, syntax=parts[asked.pick[0]], pick=asked.pick[1:])]
+            case ast.Call(func=ast.Name(id="next"), args=[stream, _]):
+                return [doubtful.about(stream, Aspect.SIZE)]
+            case ast.Attribute(value=ast.Name(id="self")) as own if self._project.stores(own.attr):
+                return self._attribute(doubtful, own)
+            case ast.Call(func=ast.Attribute(attr="get", value=whole)) | ast.Attribute(value=whole):
+                return [doubtful.about(whole)]
+            case ast.Call() as call if self._project.callees(call, asked.function):
+                return self._call(doubtful, call)
         return []
 
     def _name(self, asked: Question, name: str) -> Iterator[Step]:
@@ -103,10 +118,12 @@ class SureTracer(Tracer):
     def _parameter(self, asked: Question, name: str) -> Iterator[Step]:
         """A batch's size is mostly the same everywhere, and so is whether there is one."""
         parent = asked.function.module.parent(asked.syntax)
-        is_bare = (
-            isinstance(parent, ast.If | ast.UnaryOp | ast.BoolOp) or asked.aspect is Aspect.SIZE
+        is_bare = isinstance(parent, ast.If | ast.UnaryOp | ast.BoolOp) or (
+            asked.aspect is Aspect.SIZE and not asked.is_doubtful
         )
-        if not (is_bare and self._is_the_batch(asked.function, name)):
+        if asked.aspect is Aspect.PRESENCE:
+            yield from self._arguments(asked, name)
+        elif not (is_bare and self._is_the_batch(asked.function, name)):
             yield from super()._parameter(asked, name)
 
     def _call(self, asked: Question, call: ast.Call) -> Iterator[Step]:
@@ -123,9 +140,8 @@ class SureTracer(Tracer):
             if asked.aspect is Aspect.VALUE:  # its loaders are made equally long
                 yield replace(asked.about(picked), is_sharded=True)
         elif name.endswith("DataLoader") and asked.aspect is Aspect.SIZE:
-            yield from asked.each(
-                [keywords.get("batch_sampler") or next(iter(call.args), call.func)]
-            )
+            yield asked.about(keywords.get("batch_sampler") or next(iter(call.args), call.func))
+            yield from asked.each([keywords["sampler"]] if "sampler" in keywords else [])
         elif name.endswith("DataLoader") and not asked.is_sharded and not _has_a_sampler(keywords):
             yield from asked.each(call.args[:1])  # every rank reads all of it
         elif asked.aspect is Aspect.SIZE and _is_cut_to_a_count(name, call):
@@ -160,6 +176,11 @@ def _asks_whether_distributed(test: ast.Compare) -> bool:
         and isinstance(test.ops[0], ast.GtE | ast.Lt)
         and "rank" in ast.unparse(test.left)
     )
+
+
+def _is_a_size(syntax: ast.Call | ast.Subscript) -> bool:
+    read = syntax.func if isinstance(syntax, ast.Call) else syntax.value
+    return (getattr(read, "attr", "") or spelling(read)) in ("len", "numel", "size", "shape")
 
 
 def _root(syntax: ast.expr) -> str:

@@ -1,8 +1,8 @@
 """A collective on one side of a branch whose condition differs by rank.
 
 That includes a `break`, `continue` or `return` that takes a rank past one, and a flag that steers a
-framework's loop, or a decorator such as `rank_zero_only`. Sides that make the same calls are fine,
-and so are two tests on the rank that share a barrier between them.
+framework's loop. Sides that make the same calls are fine, and so are two tests on the rank that
+share a barrier between them.
 
 ```diff
   for batch in loader:
@@ -17,20 +17,20 @@ and so are two tests on the rank that share a barrier between them.
 """
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from whyhang.check.confidence import severity_of
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
-from whyhang.source import decorators
 from whyhang.source.communication import FLAG, FORWARD, Collective, blocks_around
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, spelling
+from whyhang.source.handlers import is_inside
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Trail
 
 KIND = Kind.DIVERGENT_BRANCH
 _Side = list[tuple[Node, Collective]]
-_AGREE = """\
+AGREE = """\
 have the ranks decide together, at a point that all of them reach:
     flag = torch.tensor(int(condition), device=device)
     dist.all_reduce(flag, op=dist.ReduceOp.MAX)
@@ -38,7 +38,6 @@ have the ranks decide together, at a point that all of them reach:
 
 
 def find(scope: Scope) -> Iterator[Fault]:
-    yield from _under_a_decorator(scope)
     reported: set[Node] = set()
     for branch in scope.branches(Role.TEST):
         sides = sides_of(scope, branch)
@@ -48,23 +47,6 @@ def find(scope: Scope) -> Iterator[Fault]:
         if trail and (fault := _fault(scope, branch, sides, trail)):
             reported.update(node for side in sides for node, _ in side)
             yield fault
-
-
-def _under_a_decorator(scope: Scope) -> Iterator[Fault]:
-    made = [each for each in scope.among(scope.collectives) if not each[1].in_subgroup]
-    if made and (only := decorators.to_some_ranks(scope.project, scope.function, scope.tracer)):
-        node, collective = min(made, key=lambda each: each[1].op == FORWARD)
-        yield Fault(
-            KIND,
-            Severity.ERROR,
-            _summary(collective, Origin.RANK),
-            _fix(collective, Origin.RANK),
-            (
-                scope.mark(only.decorator, "runs this on some ranks only"),
-                *scope.marks_of(node, collective, "needs every rank"),
-            ),
-            only.trail,
-        )
 
 
 def sides_of(scope: Scope, branch: Node) -> list[_Side]:
@@ -92,12 +74,14 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
         return None
     if trail.origin is Origin.RANK and _is_made_up_for(scope, branch, sides):
         return None
+    if _is_followed_by_the_others(scope, branch):
+        return None
     node, collective = min(extra, key=lambda made: made[1].op == FORWARD)
     is_unsure = trail.origin is Origin.RANK and _is_murky(branch.test, on_ranks, sides, trail)
     return Fault(
         KIND,
         Severity.WARNING if is_unsure or collective.in_subgroup else severity,
-        _summary(collective, trail.origin),
+        summary(collective, trail.origin),
         _fix(collective, trail.origin),
         (
             scope.mark(branch.test, "differs by rank"),
@@ -145,13 +129,31 @@ def _is_made_up_for(scope: Scope, branch: Node, sides: list[_Side]) -> bool:
     return is_half and {*_ops(sides[0]), *_ops(sides[1])} == {"barrier"}
 
 
+def _is_followed_by_the_others(scope: Scope, branch: Node) -> bool:
+    """One rank decides and jumps; across the test on the rank, the others have such a jump too."""
+    flow = scope.function.flow
+    jumps = _jumps(flow.arm(branch, TAKEN) ^ flow.arm(branch, NOT_TAKEN), scope, branch)
+    for outer, edge in flow.guards(branch) if jumps else ():
+        is_around = outer.syntax and is_inside(scope.function, branch, outer.syntax)
+        trail = scope.tracer.trace_branch(outer, scope.function) if is_around else None
+        across = flow.arm(outer, 1 - edge) - flow.arm(outer, edge)
+        if trail and trail.origin is Origin.RANK and jumps & _jumps(across, scope, outer):
+            return True
+    return False
+
+
+def _jumps(nodes: Iterable[Node], scope: Scope, branch: Node) -> set[type]:
+    inside = (n for n in nodes if branch.syntax and is_inside(scope.function, n, branch.syntax))
+    return {type(node.syntax) for node in inside} & {ast.Break, ast.Continue, ast.Return}
+
+
 def _callers(scope: Scope, branch: Node, sides: list[_Side]) -> list[bool | None]:
     assert branch.test is not None
     calls_if = len(sides[TAKEN]) > len(sides[NOT_TAKEN])
     return [None if each is None else each is calls_if for each in scope.by_rank(branch.test)]
 
 
-def _summary(collective: Collective, origin: Origin) -> str:
+def summary(collective: Collective, origin: Origin) -> str:
     if collective.op == FLAG:
         return f"{name_of(collective)} is set on some ranks only, which then go another way"
     who = "only some ranks get to" if origin is Origin.RANK else "some ranks can skip"
@@ -160,7 +162,7 @@ def _summary(collective: Collective, origin: Origin) -> str:
 
 def _fix(collective: Collective, origin: Origin) -> str:
     if origin is not Origin.RANK:
-        return _AGREE
+        return AGREE
     if collective.op == FORWARD:
         return "to run the model on one rank, call the module inside DDP: `model.module(...)`"
     if collective.op == "new_group":

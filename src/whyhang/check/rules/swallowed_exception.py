@@ -24,7 +24,7 @@ from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
 from whyhang.source import handlers
 from whyhang.source.communication import FLAG, FORWARD
-from whyhang.source.flow import Node, spelling
+from whyhang.source.flow import Node
 
 KIND = Kind.SWALLOWED_EXCEPTION
 _ON_ALL_RANKS = (
@@ -42,13 +42,11 @@ def find(scope: Scope) -> Iterator[Fault]:
         if collective.op in (FLAG, FORWARD, "new_group", "init_device_mesh"):
             continue
         for handler, block in handlers.skipping(scope.function, node):
-            assert isinstance(handler.syntax, ast.ExceptHandler)
-            caught = handler.syntax.type
-            is_shared = caught is not None and spelling(caught).endswith(_ON_ALL_RANKS)
-            communicates = any(
-                handlers.is_inside(scope.function, n, handler.syntax) for n in scope.collectives
-            )
-            if handler in reported or isinstance(block, ast.Try) or is_shared or communicates:
+            caught = handlers.head_of(handler)
+            is_shared = ast.unparse(caught).rstrip(")").endswith(_ON_ALL_RANKS)
+            communicates = handlers.communicates(scope.function, handler, scope.collectives)
+            is_once = isinstance(block, ast.Try | ast.With)
+            if handler in reported or is_once or is_shared or communicates:
                 continue
             reported.add(handler)
             yield Fault(
@@ -60,7 +58,7 @@ def find(scope: Scope) -> Iterator[Fault]:
                     "in the handler, and all-reduce it so that every rank skips the step"
                 ),
                 (
-                    scope.mark(caught or handler.syntax, "may be caught on one rank only"),
+                    scope.mark(caught, "may be caught on one rank only"),
                     *scope.marks_of(node, collective, "needs every rank"),
                 ),
             )

@@ -62,6 +62,8 @@ def _loops(scope: Scope) -> Iterator[tuple[ast.expr, Iterable[Node]]]:
         yield loop.test, function.flow.arm(loop, TAKEN)
     for handler in function.flow.nodes if scope.collectives else ():
         call = handlers.exhausted_at(function, handler)
-        if call and isinstance(getattr(handler.syntax, "body", [None])[-1], ast.Break | ast.Return):
+        last = handler.syntax.body[-1] if isinstance(handler.syntax, ast.ExceptHandler) else None
+        leaves = isinstance(last, ast.Break | ast.Return)
+        if call and leaves and not handlers.communicates(function, handler, scope.collectives):
             after = reach([handler], set())
             yield call.args[0], reach([function.node_of(call)], after)

@@ -27,7 +27,7 @@ KIND = Kind.UNUSED_PARAMETERS
 
 
 def find(scope: Scope) -> Iterator[Fault]:
-    if scope.function.name != "forward" or not _is_wrapped(scope):
+    if not scope.is_part_of_a_model_beside("DistributedDataParallel"):
         return
     for skip in layers.skipped_layers(scope.project, scope.function, scope.tracer):
         if (
@@ -44,13 +44,3 @@ def find(scope: Scope) -> Iterator[Fault]:
                 skip.trail,
             )
             return
-
-
-def _is_wrapped(scope: Scope) -> bool:
-    """The class is made somewhere in a program that uses DDP."""
-    owner = scope.function.owner
-    sites = scope.project.calls("DistributedDataParallel")
-    users = {function.module for function, _ in sites}
-    return owner is not None and any(
-        function.module in users for function, _ in scope.project.calls(owner.name)
-    )

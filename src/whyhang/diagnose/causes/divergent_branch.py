@@ -166,14 +166,25 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
     call = describe.next_call(job, fork.other)
     values = sides.value_rows(job, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others})
     remedy = _fill_always(job, made, guard.branch.syntax)
+    trail = fork.trail and fork.trail.after(guard)
+    culprits, summary = parting.culprits, f"{words.ranks(parting.culprits)} ran {call} less often"
+    others = words.ranks(parting.others)
+    if made.definition and made.definition.replaces:
+        summary += f" than {others}, since `{name}` is set on some ranks only"
+        remedy = Remedy(f"broadcast `{name}` after this `if`, so that every rank has the same")
+    elif trail and trail.origin is Origin.RANK:
+        culprits = parting.others
+        summary += (
+            f" than {others}, which alone {'have' if culprits[1:] else 'has'} those items in "
+            f"`{name}`"
+        )
+    else:
+        summary += f" than {others}, with fewer items in `{name}`"
     return Finding(
         kind=KIND,
-        culprits=parting.culprits,
+        culprits=culprits,
         cause=span,
-        summary=(
-            f"{words.ranks_do(parting.culprits, 'has', 'have')} fewer items in `{name}`, and so "
-            f"ran {call} less often than {words.ranks(parting.others)}"
-        ),
+        summary=summary,
         fix=remedy.text,
         edits=remedy.edits,
         evidence=Evidence(
@@ -185,22 +196,17 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
                 below=1,
             ),
             table=sides.table(job, parting, values),
-            why=describe.why(job, "the test", fork.trail and fork.trail.after(guard)),
-            notes=(
-                *sides.slip_note(job, parting),
-                "the loop that ended early is seen; the `if` is inferred from the source",
-            ),
+            why=describe.why(job, "the test", trail),
+            notes=(*sides.slip_note(job, parting), "the `if` is inferred from the source"),
         ),
     )
 
 
 def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
     module = made.function.module
-    text = (
-        f"give `{module.quote(made.syntax)}` the same items on every rank, with a zero where a "
-        "rank has nothing"
-    )
     key = made.definition.key if made.definition else None
+    text = f"give `{module.quote(made.syntax)}` the same items on every rank"
+    text += ", with a zero where a rank has nothing" if key else ""
     statement = module.statement(made.syntax)
     if (
         key is None

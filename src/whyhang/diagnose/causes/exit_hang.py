@@ -23,6 +23,7 @@ from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process, Thread
 
 KIND = Kind.EXIT_HANG
+_DEEP = 100  # a deeper stack may have lost its outer end
 
 
 def find(job: Case) -> Finding | None:
@@ -33,6 +34,8 @@ def find(job: Case) -> Finding | None:
         for number in job.holdups
         if _is_exiting(job.ranks[number].process)
     }
+    if handling := [number for number in job.holdups if _runs_an_exit_handler(job, number)]:
+        return _in_a_handler(job, handling)
     if lingering:
         return _finding(
             job,
@@ -58,6 +61,34 @@ def _is_exiting(process: Process) -> bool:
                 ("multiprocessing/util.py", "_exit_function"),
             )
         )
+    )
+
+
+def _runs_an_exit_handler(job: Case, number: int) -> bool:
+    """Nothing calls the outermost function of its main thread."""
+    process = job.ranks[number].process
+    stack = process.main_thread.stack if process.main_thread and process.answered else ()
+    is_whole = process.fork is None and 0 < len(stack) < _DEEP and not _is_exiting(process)
+    return is_whole and stack[0].function not in ("<module>", "_run_module_as_main")
+
+
+def _in_a_handler(job: Case, culprits: list[int]) -> Finding:
+    process = job.ranks[culprits[0]].process
+    thread = process.main_thread
+    assert thread is not None
+    span, lead = describe.span_of(job, thread.stack), holdup.lead(job, process, thread)
+    return Finding(
+        kind=KIND,
+        culprits=tuple(culprits),
+        cause=span,
+        summary=f"{words.ranks_do(culprits, 'has', 'have')} finished, but the exit handler "
+        f"`{thread.stack[0].function}` does not return",
+        fix=lead.fix,
+        evidence=Evidence(
+            describe.excerpt(job, span, holdup.doing(process, thread)) + lead.excerpts,
+            describe.table(job, culprits),
+            lead.why,
+        ),
     )
 
 

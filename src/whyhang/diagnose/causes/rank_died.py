@@ -18,8 +18,8 @@ from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
-from whyhang.model.code import Span
-from whyhang.model.events import State
+from whyhang.model.code import Span, user_frames
+from whyhang.model.events import Event, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank
@@ -91,16 +91,20 @@ def _needed_and_gone(job: Case) -> dict[int, Rank]:
         number
         for waiter in alike.values()
         for number in job.waits[waiter].needs & gone
-        if _was_left_by(job.ranks[waiter], job.waits[waiter].event.state, job.ranks[number])
+        if _was_left_by(job.ranks[waiter], job.waits[waiter].event, job.ranks[number])
     }
     roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
     return {number: job.ranks[number] for number in sorted(roots)}
 
 
-def _was_left_by(waiter: Rank, state: State, peer: Rank) -> bool:
+def _was_left_by(waiter: Rank, call: Event, peer: Rank) -> bool:
     """If the waiter is dead too, it must have outlived the peer, or it proves nothing."""
-    outlived = waiter.process.alive or state is State.FAILED or peer.process.fatal is not None
-    return state is not State.TIMED_OUT and is_gone(peer) and outlived
+    error = waiter.process.fatal
+    # A wait inside C++, as in DDP's constructor, fails without a mark.
+    fell_there = error is not None and user_frames(error.stack) == user_frames(call.stack)
+    has_failed = call.state is State.FAILED or (fell_there and peer.process.exited_at is not None)
+    outlived = waiter.process.alive or has_failed or peer.process.fatal is not None
+    return call.state is not State.TIMED_OUT and is_gone(peer) and outlived
 
 
 def _brought_down_the_rest(job: Case) -> dict[int, Rank]:

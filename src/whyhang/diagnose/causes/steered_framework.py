@@ -13,7 +13,7 @@ from whyhang.diagnose.steering import Lever
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import decorators
+from whyhang.source import restrictions
 from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Tracer
@@ -28,8 +28,8 @@ _AGREE = (
 def find(job: Case) -> Finding | None:
     if not (job.mismatch or job.deadlocked or (job.waits and job.in_trouble)):
         return None
-    if (decorated := _under_a_decorator(job)) or not job.snapshot.libraries:
-        return decorated
+    if (restricted := _in_a_restricted_function(job)) or not job.snapshot.libraries:
+        return restricted
     syncing = steering.ranks_syncing_logs(job)
     if syncing and len(syncing) < len(job.ranks) and (lever := steering.uneven_log(job)):
         return _logged_unevenly(job, lever, syncing)
@@ -44,7 +44,7 @@ def find(job: Case) -> Finding | None:
     return _inside_library(job, parting) if parting and is_sure else None
 
 
-def _under_a_decorator(job: Case) -> Finding | None:
+def _in_a_restricted_function(job: Case) -> Finding | None:
     """The call is in a function that is run on some ranks only, and the others are elsewhere."""
     calls = job.unpaired
     is_held_up = any(n in job.ranks and not is_gone(job.ranks[n]) for n in job.roots)
@@ -53,24 +53,20 @@ def _under_a_decorator(job: Case) -> Finding | None:
         others = set(event.call.lane.members if event.call else ()) - set(ranks)
         is_collective = bool(event.call and not event.call.lane.is_pairwise)
         for point in job.locate(event.stack) if is_collective and others and not is_held_up else ():
-            only = decorators.to_some_ranks(job.project, point.function, Tracer(job.project))
+            only = restrictions.to_some_ranks(job.project, point.function, Tracer(job.project))
             if only is None:
                 continue
             module, call = point.function.module, describe.code(job, event.stack)
-            span = module.span(only.decorator)
+            span = module.span(only.syntax)
             return Finding(
                 kind=KIND,
                 culprits=tuple(ranks),
                 cause=span,
                 summary=f"only {words.ranks(ranks)} ran `{point.function.name}`, in which "
                 f"{f'`{call}`' if call else 'a collective'} needs {words.ranks(others)} too",
-                fix=(
-                    f"take `@{module.quote(only.decorator)}` off this function, and keep under a "
-                    "test on the rank only what one rank does alone, such as printing or writing "
-                    "a file"
-                ),
+                fix=only.fix,
                 evidence=Evidence(
-                    describe.excerpt(job, span, "runs this on some ranks only", below=1)
+                    describe.excerpt(job, span, only.label, below=1)
                     + describe.excerpt(job, describe.span_of(job, event.stack), "needs every rank"),
                     describe.table(job, ranks),
                     describe.why(job, "its test", only.trail),

@@ -55,9 +55,40 @@ def find(job: Case) -> Finding | None:
     if is_weak and not job.world.witness.has_history and (finding := _in_cleanup(job)):
         return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
-        return None
+        return None if parting and parting.fork.seen else _caught_out_of_sight(job)
     point = parting.fork.point
     return None if handlers.exhausted_at(point.function, point.node) else _skipped(job, parting)
+
+
+def _caught_out_of_sight(job: Case) -> Finding | None:
+    """An error passed through the probe, and the rank's next call is the one that does not pair."""
+    calls = job.mismatch.events if job.mismatch else {}
+    errors = {n: e for n, call in calls.items() if (e := _error_before(job.ranks[n].events, call))}
+    if not 0 < len(errors) < len(calls):
+        return None
+    error = next(iter(errors.values()))
+    span = describe.span_of(job, error.stack)
+    return Finding(
+        kind=KIND,
+        culprits=tuple(errors),
+        cause=span,
+        summary=f"{words.ranks(errors)} raised {error.type} and went on without "
+        f"{words.ranks(calls.keys() - errors)}, since something caught it",
+        fix=(
+            f"mend that {error.type}, or let it end the job. What catches an error and tries "
+            "again, such as a search for the batch size, must not have collectives inside"
+        ),
+        evidence=Evidence(
+            describe.excerpt(job, span, f"raised {error.type}"), describe.table(job, errors)
+        ),
+    )
+
+
+def _error_before(events: tuple[Event, ...], call: Event) -> Raised | None:
+    earlier = itertools.dropwhile(lambda event: event is not call, reversed(events))
+    since = itertools.takewhile(lambda event: event is call or event.call is None, earlier)
+    errors = (event.raised for event in since if event.raised and event.raised.ended == "passing")
+    return next((error for error in errors if user_frame(error.stack)), None)
 
 
 def _in_cleanup(job: Case) -> Finding | None:
@@ -148,7 +179,7 @@ def _skipped(job: Case, parting: Parting) -> Finding:
         if names not in ([], ["Exception"])
         else "an exception"
     )
-    span = module.span(declared or handler)
+    span = module.span(handlers.head_of(point.node))
     excerpts = describe.excerpt(job, span, f"caught it on {words.ranks(parting.culprits)}", below=1)
     if error:
         excerpts += describe.excerpt(

@@ -39,7 +39,7 @@ def find(job: Case) -> Finding | None:
     ops = sorted({wait.call.op for wait in waits})
     sites = sorted(
         describe.by_behaviour(cycle, lambda n: describe.span_of(job, job.waits[n].event.stack)),
-        key=len,
+        key=lambda ranks: (len(ranks), job.waits[ranks[0]].call.lane.is_pairwise),
     )
     spans = [describe.span_of(job, job.waits[ranks[0]].event.stack) for ranks in sites]
     links = [f"rank {n} waits for {words.ranks(job.waits[n].needs)}{_group(job, n)}" for n in cycle]

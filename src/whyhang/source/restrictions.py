@@ -1,4 +1,4 @@
-"""Decorators that run a function on some ranks only."""
+"""What runs a function on some ranks only: a decorator, or the framework that calls it."""
 
 import ast
 from typing import NamedTuple
@@ -12,17 +12,26 @@ from whyhang.source.project import Project
 
 
 class Restriction(NamedTuple):
-    decorator: ast.expr
-    trail: Trail | None  # where the decorator is the user's own
+    syntax: ast.AST
+    label: str
+    fix: str
+    trail: Trail | None = None  # where the decorator is the user's own
 
 
 def to_some_ranks(project: Project, function: Function, tracer: Tracer) -> Restriction | None:
     for name, decorator in function.decorators.items():
         own = [each for each in project.named(name) if each.owner is None]
-        if not own and name in knowledge.ON_ONE_RANK:
-            return Restriction(decorator, None)
-        if len(own) == 1 and (trail := _test_on_the_rank(own[0], tracer)):
-            return Restriction(decorator, trail)
+        trail = _test_on_the_rank(own[0], tracer) if len(own) == 1 else None
+        if trail or (not own and name in knowledge.ON_ONE_RANK):
+            fix = (
+                f"take `@{function.module.quote(decorator)}` off this function, and keep under a "
+                "test on the rank only what one rank does alone, such as printing or writing a file"
+            )
+            return Restriction(decorator, "runs this on some ranks only", fix, trail)
+    bases = map(function.module.resolve, function.owner.bases if function.owner else ())
+    if function.name == "prepare_data" and any("lightning" in base for base in bases):
+        fix = "keep `prepare_data` for writing files, and move the rest to `setup`, which all run"
+        return Restriction(function.syntax, "Lightning runs this on one rank of a node", fix)
     return None
 
 
