@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from whyhang.diagnose import frameworks
-from whyhang.diagnose.forks import Deed, Fork
+from whyhang.diagnose.fork import Deed, Fork
 from whyhang.diagnose.job import Job
 from whyhang.model.finding import Edit
 from whyhang.source import edits

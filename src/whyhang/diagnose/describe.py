@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from whyhang.diagnose.forks import Walker
+from whyhang.diagnose.fork import Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.pairing import ROOTED
 from whyhang.model import words

@@ -10,7 +10,7 @@ import ast
 import itertools
 from collections.abc import Container, Iterator, Mapping
 
-from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on, loops_around
+from whyhang.diagnose.fork import Deed, Fork, Walker
 from whyhang.diagnose.inferred import standing_at
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.waits import has_left
@@ -18,6 +18,7 @@ from whyhang.model.code import user_frames
 from whyhang.model.events import Event
 from whyhang.source import evaluate, handlers
 from whyhang.source.flow import TAKEN, Node, Role
+from whyhang.source.jumps import jump_on, loops_around
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point
 from whyhang.source.origins import trace, trace_branch

@@ -11,13 +11,14 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyhang.diagnose.forks import Deed, Fork, Walker, jump_on
+from whyhang.diagnose.fork import Deed, Fork, Walker
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.segments import Hop, Mark, Segment
 from whyhang.diagnose.waits import is_gone
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source.flow import NOT_TAKEN, Role
+from whyhang.source.jumps import jump_on
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point
 from whyhang.source.origins import trace_branch

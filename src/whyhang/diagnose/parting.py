@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from whyhang.diagnose import from_stacks, inferred
-from whyhang.diagnose.forks import Deed, Fork, Forks, Walker
+from whyhang.diagnose.fork import Deed, Fork, Walker
+from whyhang.diagnose.forks import Forks
 from whyhang.diagnose.job import Job
 from whyhang.diagnose.pairing import wire
 from whyhang.diagnose.segments import History, Segment, divergences

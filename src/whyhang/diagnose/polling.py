@@ -3,10 +3,10 @@
 import ast
 from collections.abc import Sequence
 
-from whyhang.diagnose.forks import loops_around
 from whyhang.diagnose.job import Job
 from whyhang.model.code import below_user, passes_through
 from whyhang.model.process import Thread
+from whyhang.source.jumps import loops_around
 
 _WORK = ("torch/nn/", "torch/autograd/", "torch/optim/", "torch/utils/data/")
 _LONGEST_BODY = 6  # lines

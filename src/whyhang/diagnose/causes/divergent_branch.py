@@ -23,7 +23,7 @@ import itertools
 from whyhang.diagnose import agreement, describe, frameworks, sides
 from whyhang.diagnose.agreement import Dialect, Remedy
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.forks import Deed, Fork
+from whyhang.diagnose.fork import Deed, Fork
 from whyhang.diagnose.parting import Parting
 from whyhang.model import words
 from whyhang.model.finding import Evidence, Finding, Kind

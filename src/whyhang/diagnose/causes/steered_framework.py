@@ -7,7 +7,7 @@ sync_dist=True)` whose keys differ by rank.
 
 from whyhang.diagnose import describe, frameworks, sides, steering
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.fork import Deed
 from whyhang.diagnose.parting import Parting
 from whyhang.diagnose.steering import Lever
 from whyhang.diagnose.waits import is_gone

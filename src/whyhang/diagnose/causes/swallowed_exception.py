@@ -31,7 +31,7 @@ import itertools
 from whyhang.diagnose import describe, from_stacks, sides
 from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.fork import Deed
 from whyhang.diagnose.parting import Parting
 from whyhang.model import words
 from whyhang.model.code import user_frame

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from whyhang.diagnose import describe, frameworks, passes, sides
 from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.forks import Deed
+from whyhang.diagnose.fork import Deed
 from whyhang.diagnose.parting import Parting
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
