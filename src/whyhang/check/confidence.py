@@ -20,11 +20,13 @@ _WRITES = re.compile(
 
 def severity_of(scope: Scope, trail: Trail) -> Severity | None:
     """None if it is likelier to be equal."""
+    if trail.is_doubtful:
+        return Severity.WARNING if trail.origin is Origin.DATA else None
     if trail.origin is Origin.RANDOM:
         return _of_chance(scope, trail)
     if trail.origin is Origin.SET_ORDER or _only_sorts_a_path(scope, trail):
         return None
-    is_sure = trail.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK) and not trail.is_doubtful
+    is_sure = trail.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK)
     return (
         Severity.ERROR if is_sure and len(trail.hops) <= _LONGEST_SURE_TRAIL else Severity.WARNING
     )

@@ -19,6 +19,7 @@ from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 
 KIND = Kind.DIVERGENT_BRANCH
+_LONGEST_TRAIL = 6
 _IN_TURNS = re.compile(r"(main|master|zero|process|0)_first$")
 
 
@@ -72,7 +73,13 @@ def _no_sync_by_rank(scope: Scope) -> Iterator[Fault]:
         branch = next((each for each, _ in guards[:1] if each.role is Role.TEST), None)
         trail = branch and scope.tracer.trace_branch(branch, scope.function)
         is_own = branch is not None and not any(sides_of(scope, branch))  # else it is found below
-        if branch and is_own and trail and trail.origin in (Origin.DATA, Origin.CLOCK):
+        if (
+            branch
+            and is_own
+            and trail
+            and trail.origin in (Origin.DATA, Origin.CLOCK)
+            and not trail.hops[_LONGEST_TRAIL:]
+        ):
             yield Fault(
                 KIND,
                 Severity.WARNING,
