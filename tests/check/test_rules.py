@@ -216,6 +216,38 @@ FAULTS = {
             with contextlib.suppress(ValueError):  # cause
                 dist.all_reduce(score(batch))
     """),
+    "Lightning's log_dir": (*BRANCH, """
+        import lightning
+        def on_train_end(self, trainer):
+            if trainer.is_global_zero:  # cause
+                print(trainer.log_dir)
+    """),
+    "a loss that is handed to a helper": (*BRANCH, """
+        def descend(loss):
+            loss.backward()
+        for batch in loader:
+            if batch.any():  # cause
+                descend(model(batch).sum())
+    """),
+    "a handler in a function that the loop calls": ("swallowed-exception", "warning", """
+        def refresh():
+            try:
+                dist.all_reduce(invert(data))
+            except ValueError:  # cause
+                print("keeping the old one")
+        for batch in loader:
+            train_step(batch)
+            refresh()
+    """),
+    "a sharded optimizer that has not joined": ("join-misuse", "error", """
+        from torch.distributed.algorithms.join import Join
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        sharded = ZeroRedundancyOptimizer(model.parameters())
+        with Join([model, sharded]):
+            sharded.step()
+        with Join([model]):
+            sharded.step()  # cause
+    """),
     "a set": ("collective-mismatch", "error", """
         for name in set(metrics):  # cause
             dist.all_reduce(metrics[name])

@@ -43,10 +43,11 @@ FUNCTIONS = (
     "whyhang.sync.any whyhang.sync.gather whyhang.sync.on_main whyhang.sync.save whyhang.sync.load "
     "whyhang.sync.steps"
 )
-WHEN_SHARDED = " ".join(
-    f"torch.distributed.checkpoint.state_dict.{name}"
-    for name in ("get_state_dict", "get_model_state_dict", "get_optimizer_state_dict")
+WHEN_SHARDED = (
+    "torch.distributed.*.get_state_dict torch.distributed.*.get_model_state_dict "
+    "torch.distributed.*.get_optimizer_state_dict torch.nn.utils.clip_grad_norm_"
 )
+PROPERTIES = ("trainer.log_dir",)  # Lightning broadcasts it
 # Methods, by what made their object, and else by the name that it has by convention.
 METHODS = {
     ("accelerate.Accelerator accelerate.*.Accelerator", "accelerator"): "backward gather "
@@ -72,7 +73,7 @@ LAST_NAMES = frozenset(
     name.rpartition(".")[2]
     for names in (*PLAIN, FUNCTIONS, WHEN_SHARDED, *METHODS.values())
     for name in names.split()
-) | {"log", "log_dict", "broadcast_object_list"}
+) | {"log", "log_dict", "training_step", "broadcast_object_list"}
 
 
 def matches(name: str, patterns: str) -> bool:

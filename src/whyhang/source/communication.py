@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -43,6 +44,8 @@ class Communication:
             flags = [t for t in syntax.targets if getattr(t, "attr", "") in collectives.FLAGS]
             return tuple(Collective(FLAG, user, flag) for flag in flags)
         if isinstance(syntax, ast.Attribute):
+            if spelling(syntax).endswith(collectives.PROPERTIES):
+                return (Collective("broadcast", user, syntax),)
             getters = user.module.by_name.get(syntax.attr, [])
             return self.inside(getters[0], depth + 1) if len(getters) == 1 else ()
         if not isinstance(syntax, ast.Call):
@@ -113,7 +116,7 @@ class Communication:
         if matches(full, collectives.WHEN_SHARDED) and self._shards:
             return Collective(last, user, call)
         if isinstance(call.func, ast.Attribute) and self._is_a_method(call, call.func, user):
-            if "backward" in last:
+            if "backward" in last or last == "training_step":
                 return Collective(BACKWARD, user, call, self._wraps_in_a_group)
             return Collective(last, user, call)
         return None
@@ -122,6 +125,8 @@ class Communication:
         if method.attr in ("log", "log_dict"):
             is_synced = getattr(argument(call, "sync_dist"), "value", False) is True
             return is_synced and argument(call, "rank_zero_only") is None
+        if ast.unparse(method) == "super().training_step":  # it holds the backward
+            return self.is_made_by(ast.Name("self"), user, "transformers.*Trainer")
         if method.attr == "backward" and self._trains_a_wrapped_model(method.value, user):
             return True
         habit = spelling(method.value).rpartition(".")[2].lstrip("_")
@@ -144,7 +149,10 @@ class Communication:
         ):
             return True
         callees = (f for call in user.calls for f in self._project.callees(call, user))
-        return depth < 1 and any(self._trains_a_wrapped_model(loss, f, depth + 1) for f in callees)
+        is_handed_in = depth == 0 and spelling(loss) in user.parameters
+        callers = (caller for caller, _ in (self._project.callers(user) if is_handed_in else ()))
+        near = itertools.chain(callees, callers)
+        return depth < 1 and any(self._trains_a_wrapped_model(loss, f, depth + 1) for f in near)
 
     def _is_a_forward(self, call: ast.Call, user: Function) -> bool:
         """FSDP gathers its parameters there, and DDP broadcasts its buffers, if it has any."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from whyhang.model.code import Span
+from whyhang.source.collectives import PROPERTIES
 from whyhang.source.flow import Flow, Names, Node, Role, children, ends_process, spelling, within
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
@@ -164,7 +165,8 @@ class Module:
     def special_names(self) -> Names:
         named = self.by_name.items()
         return Names(
-            frozenset(name for name, each in named if any(f.is_property for f in each)),
+            frozenset(name for name, each in named if any(f.is_property for f in each))
+            | {each.rpartition(".")[2] for each in PROPERTIES if each in self.text},
             frozenset(name for name, each in named if all(f.always_exits for f in each)),
             frozenset(
                 function.owner.name

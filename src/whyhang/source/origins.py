@@ -376,7 +376,11 @@ class Tracer:
             yield asked.answer(Origin.DATA)
         else:
             is_loose = asked.is_loose or name != "range"
-            yield from replace(asked, is_loose=is_loose).each(given + receiver, Aspect.VALUE)
+            is_strided = name == "range" and len(given) == 3  # as range(rank, total, size)
+            share = Hop(asked.function, asked.syntax) if is_strided else asked.share
+            yield from replace(asked, is_loose=is_loose, share=share).each(
+                given + receiver, Aspect.VALUE
+            )
 
     def _results(self, asked: Question, callee: Function) -> Iterator[Step]:
         inside = replace(asked, function=callee)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from whyhang.source import definitions, knowledge
 from whyhang.source.definitions import Definition
-from whyhang.source.flow import Node, spelling
+from whyhang.source.flow import Node, children, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
 from whyhang.source.origins import Aspect, Question, Step, Tracer, Trail
@@ -35,10 +35,8 @@ class SureTracer(Tracer):
                 return [asked.about(left, Aspect.PRESENCE)]
             case ast.Compare() as test if _asks_whether_distributed(test):
                 return []
-            case ast.Compare(
-                left=ast.Call() | ast.Subscript() as left, comparators=[ast.Constant(value=0)]
-            ) if _is_a_size(left):
-                return [replace(asked.about(left), is_doubtful=True)]
+            case ast.Compare() as test if _asks_whether_small(test):
+                return [replace(each, is_doubtful=True) for each in asked.each(children(test))]
             case ast.Compare(ops=[ast.In() | ast.NotIn()], left=left):
                 return [asked.about(left)]
             case ast.Lambda() | ast.JoinedStr():
@@ -178,9 +176,13 @@ def _asks_whether_distributed(test: ast.Compare) -> bool:
     )
 
 
-def _is_a_size(syntax: ast.Call | ast.Subscript) -> bool:
-    read = syntax.func if isinstance(syntax, ast.Call) else syntax.value
-    return (getattr(read, "attr", "") or spelling(read)) in ("len", "numel", "size", "shape")
+def _asks_whether_small(test: ast.Compare) -> bool:
+    """As `len(boxes) == 0` or `x.shape[1] < window`, which are there because sizes vary."""
+    read = getattr(test.left, "func", None) or getattr(test.left, "value", None)
+    name = (getattr(read, "attr", "") or spelling(read)) if isinstance(read, ast.expr) else ""
+    is_equality = isinstance(test.ops[0], ast.Eq | ast.NotEq)
+    is_small = not is_equality or ast.unparse(test.comparators[0]) == "0"
+    return is_small and name in ("len", "numel", "size", "shape")
 
 
 def _root(syntax: ast.expr) -> str:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
 from whyhang.source.communication import FLAG, argument, blocks_around
+from whyhang.source.flow import spelling
 
 KIND = Kind.JOIN_MISUSE
 
@@ -24,17 +25,26 @@ def find(scope: Scope) -> Iterator[Fault]:
     reported: set[ast.Call] = set()
     for node, collective in scope.among(scope.collectives):
         assert node.syntax is not None
-        if collective.is_ddps or collective.op in (FLAG, "step"):
+        if collective.is_ddps or collective.op == FLAG:
             continue
         for block in blocks_around(scope.function, node.syntax):
-            if block not in reported and _stands_in(scope, block):
+            stepped = spelling(getattr(getattr(collective.syntax, "func", block), "value", block))
+            has_joined = collective.op == "step" and (
+                collective.function is not scope.function
+                or stepped in map(spelling, ast.walk(block))
+            )
+            if block not in reported and not has_joined and _stands_in(scope, block):
                 reported.add(block)
                 yield Fault(
                     KIND,
                     Severity.ERROR,
                     f"{name_of(collective)} runs inside `join`, where a rank that has run out of "
                     "data does not answer it",
-                    "inside the block, only add up on each rank; reduce the sums once, after it",
+                    "let the optimizer join too, with `Join([model, optimizer])`"
+                    if collective.op == "step"
+                    else (
+                        "inside the block, only add up on each rank; reduce the sums once, after it"
+                    ),
                     (
                         *scope.marks_of(node, collective, "is not one of DDP's"),
                         scope.mark(block, "answers DDP's collectives only"),

@@ -25,8 +25,10 @@ from whyhang.model.finding import Kind, Severity
 from whyhang.source import handlers
 from whyhang.source.communication import FLAG, FORWARD
 from whyhang.source.flow import Node
+from whyhang.source.module import Function
 
 KIND = Kind.SWALLOWED_EXCEPTION
+_DEEPEST = 3
 _ON_ALL_RANKS = (
     "StopIteration",
     "KeyboardInterrupt",
@@ -45,7 +47,9 @@ def find(scope: Scope) -> Iterator[Fault]:
             caught = handlers.head_of(handler)
             is_shared = ast.unparse(caught).rstrip(")").endswith(_ON_ALL_RANKS)
             communicates = handlers.communicates(scope.function, handler, scope.collectives)
-            is_once = isinstance(block, ast.Try | ast.With)
+            is_once = isinstance(block, ast.Try | ast.With) and not _is_repeated(
+                scope, scope.function
+            )
             if handler in reported or is_once or is_shared or communicates:
                 continue
             reported.add(handler)
@@ -62,3 +66,17 @@ def find(scope: Scope) -> Iterator[Fault]:
                     *scope.marks_of(node, collective, "needs every rank"),
                 ),
             )
+
+
+def _is_repeated(scope: Scope, function: Function, depth: int = 0) -> bool:
+    """A framework calls it for each batch, or a loop that trains does."""
+    if function.name == "training_step":
+        return True
+    for caller, call in scope.project.callers(function) if depth < _DEEPEST else ():
+        is_in_a_loop = any(
+            isinstance(p, ast.For | ast.While) for p in caller.module.ancestors(call)
+        )
+        trains = any(each.is_ddps for each in scope.communication.inside(caller))
+        if (is_in_a_loop and trains) or _is_repeated(scope, caller, depth + 1):
+            return True
+    return False
