@@ -58,6 +58,17 @@ def test_lightning_a_stream_that_is_shorter_on_one_rank(jobs):
     assert result.verdict == ("uneven-inputs", [1], marked_line(text)), result.stderr
 
 
+@pytest.mark.slow
+@needs("lightning")
+def test_lightning_checkpoints_that_are_on_for_one_rank(jobs):
+    text = LIGHTNING.format(step="pass", strategy="ddp").replace(
+        "enable_checkpointing=False, enable_progress_bar=False)",
+        "enable_checkpointing=int(os.environ['RANK']) == 0)  # cause",
+    )
+    result = jobs.run(jobs.torchrun(text := script(text)))
+    assert result.verdict == ("divergent-branch", [0], marked_line(text)), result.stderr
+
+
 @needs("accelerate")
 def test_accelerate_launch_a_break_on_one_process(jobs):
     text = script("""

@@ -69,6 +69,50 @@ CASES = {
             net(torch.ones(rows, 2)).sum().backward()
         exec("for rows in (2, 1):\\n try: attempt(rows); break\\n except AssertionError: pass")
     """),
+    "a spawned rank that spins": ("plain", "stuck-in-code", [1], """
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            while rank: pass  # cause
+            dist.barrier()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, nprocs=2)
+    """),
+    "a spawned rank that exits before it joins": ("plain", "rank-died", [1], """
+        def claim(rank):
+            if rank == 1:
+                sys.exit()  # cause
+        def work(rank):
+            claim(rank)
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+        torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    """),
+    "a dead rank that the other awaits by a file": ("plain", "rank-died", [1], """
+        def work(rank):
+            dist.init_process_group("gloo", rank=rank, world_size=2)
+            dist.barrier()  # cause
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            while not os.path.exists("done-1"):
+                time.sleep(0.1)
+        for rank in range(2):
+            torch.multiprocessing.get_context("fork").Process(target=work, args=(rank,)).start()
+    """),
+    "a sharded optimizer that has not joined": ("forked", "join-misuse", [1], """
+        from torch.distributed.algorithms.join import Join
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        sharded = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        with Join([model]):
+            for step in range(2 + rank):
+                model(torch.ones(1, 2)).sum().backward()
+                sharded.step()  # cause
+    """),
+    "an extra step as the second forward": ("forked", "divergent-branch", [0], """
+        for batch in torch.tensor([[1.0, 1], [5, 5], [1, 1], [1, 1], [1, 1], [1, 1]])[rank::2].split(1):
+            train_step(batch)
+            if batch.sum() > 9:  # cause
+                train_step(-batch)
+        dist.barrier()
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause

@@ -40,10 +40,5 @@ def find(snapshot: Snapshot, world: World) -> list[Rank]:
 
 
 def _last_stack(process: Process) -> Stack:
-    return (
-        process.fatal.stack
-        if process.fatal
-        else process.main_thread.stack
-        if process.main_thread
-        else ()
-    )
+    last = process.fatal or process.leaving or process.main_thread
+    return last.stack if last else ()

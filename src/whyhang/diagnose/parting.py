@@ -231,8 +231,8 @@ class _Search:
         """Calls from different lines pair in healthy jobs too, but then no rank makes both."""
         if pair[0][-1] == pair[1][-1]:
             return True
-        made = [self._histories[number].calls for number in ranks]
-        return pair[0][-1] in made[1] or pair[1][-1] in made[0]
+        mine, theirs = (self._histories[number] for number in ranks)
+        return theirs.has_been_at(pair[0][-1]) or mine.has_been_at(pair[1][-1])
 
     def _behaviours(self, position: int) -> dict[Segment, list[int]]:
         found: dict[Segment, list[int]] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from whyhang.diagnose.job import Job
-from whyhang.model.code import Stack, user_frames
+from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, Lane
 
 _FARTHEST_RESYNC = 2000
@@ -65,9 +65,19 @@ class History:
         earlier = reversed(self._marks[: self._places.get(position, 0)])
         return next((mark.event for mark in earlier if mark.act is Act.BATCH), None)
 
+    def has_been_at(self, mark: Mark) -> bool:
+        """DDP makes some calls once only, in whichever forward comes second."""
+        is_once = passes_through(mark.stack, "torch/nn/parallel/distributed.py", "_pre_forward")
+        return mark in self._calls or (is_once and user_frames(mark.stack) in self._forwards)
+
     @cached_property
-    def calls(self) -> set[Mark]:
+    def _calls(self) -> set[Mark]:
         return {self._marks[at] for at in self._places.values()}
+
+    @cached_property
+    def _forwards(self) -> set[Stack]:
+        marks = {mark for mark in self._marks if mark.act is Act.FORWARD}
+        return {user_frames(mark.stack) for mark in marks}
 
 
 def divergences(one: Segment, other: Segment) -> Iterator[tuple[Hop, Hop]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,11 +12,13 @@ from whyhang.diagnose.parting import Parting
 from whyhang.model.code import passes_through
 from whyhang.source import definitions
 from whyhang.source.flow import spelling, within
+from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
 from whyhang.source.origins import Aspect, Trail, trace, trace_branch
 
 # Attributes by which the user's callbacks steer a loop, where its test does not name them itself.
 _FLAGS = ("should_stop", "should_training_stop", "should_epoch_stop", "should_terminate")
+_SETTINGS = re.compile("callbacks|logger|enable_checkpointing|max_|limit_|.*(eval|val|save)_")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,22 @@ def uneven_log(job: Case) -> Lever | None:
                 )
                 if lever := next(_levers(job, function, call, tuple(call.args[:1]), aspect), None):
                     return lever
+    return None
+
+
+def uneven_setting(job: Case) -> Lever | None:
+    """An argument of the Trainer's that decides its collectives, and depends on the rank."""
+    for function, call in job.project.calls("Trainer", "TrainingArguments"):
+        for given in (each for each in call.keywords if _SETTINGS.match(each.arg or "")):
+            aspect = Aspect.SIZE if given.arg == "callbacks" else Aspect.VALUE
+            trail = trace(job.project, given.value, function, aspect)
+            if trail and trail.origin is Origin.RANK:
+                guard = next((hop for hop in trail.hops if hop.branch), None)
+                if guard and isinstance(guard.syntax, ast.expr):
+                    return Lever(guard.function, given.value, guard.syntax, trail.after(guard))
+                return Lever(
+                    function, given.value, getattr(given.value, "test", given.value), trail
+                )
     return None
 
 

@@ -178,7 +178,7 @@ class Journal:
                 self.process = note.identity
             case notes.FailureNote() if process:
                 self._take_files(note.stack)
-                if note.ended in ("process", "thread", "task"):
+                if note.ended in ("process", "thread", "task", "exit"):
                     failure = Raised(note.type, own_part(note.stack), note.ended, note.time)
                     self.process = replace(process, failures=(*process.failures, failure))
             case notes.UnsyncedNote() if process:

@@ -221,7 +221,8 @@ class Roster:
             return False
         process = member.process()
         is_ranks_child = any(rank.pid == process.parent for rank in self._lives)
-        return not process.fatal and ("RANK" not in process.settings or is_ranks_child)
+        may_be_a_rank = "RANK" in process.settings or process.leaving is not None
+        return not process.fatal and (is_ranks_child or not may_be_a_rank)
 
     def _forget(self, members: Iterable[Member]) -> None:
         for member in list(members):

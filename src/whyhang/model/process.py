@@ -19,7 +19,7 @@ Values = dict[str, Value]  # by the expression that reads each
 class Raised(Struct, frozen=True):
     type: str
     stack: Stack
-    ended: str = ""  # "process", "thread" or "task"; empty while it is being handled
+    ended: str = ""  # "process", "thread", "task" or "exit"; empty while it is being handled
     time: float = 0.0
 
 
@@ -106,3 +106,8 @@ class Process(Struct, frozen=True):
     @property
     def fatal(self) -> Raised | None:
         return next((error for error in self.failures if error.ended == "process"), None)
+
+    @property
+    def leaving(self) -> Raised | None:
+        """Its `sys.exit`, which is seen only in a child of multiprocessing."""
+        return next((error for error in self.failures if error.ended == "exit"), None)

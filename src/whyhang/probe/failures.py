@@ -64,6 +64,8 @@ class Failures:
                 # torch's spawn turns the rank's exception into an exit.
                 if leaving.code and leaving.__context__ is not None:
                     self._note("process", leaving.__context__)
+                else:
+                    self._note("exit", leaving)
                 raise
             except BaseException as error:
                 self._note("process", error)
@@ -75,7 +77,9 @@ class Failures:
         multiprocessing.process.BaseProcess.run = run  # type: ignore[method-assign,assignment]
 
     def _write(self, ended: str, error: object) -> None:
-        if not isinstance(error, BaseException) or isinstance(error, SystemExit):
+        if not isinstance(error, BaseException) or isinstance(error, SystemExit) != (
+            ended == "exit"
+        ):
             return
         self._noted += 1
         if ended == "process" or self._noted <= _MOST_NOTED:

@@ -83,6 +83,7 @@ _EQUAL_RESULTS = (
     "whyhang.sync.on_main whyhang.sync.load"
 )
 
+RESHAPE = frozenset("split chunk unbind view reshape flatten repeat".split())
 SPLITS_UNEVENLY = ("split_between_processes", "split_dataset_by_node")
 # Calls whose result has as many items as their first argument, or as the object that they are on.
 KEEP_SIZE = frozenset(

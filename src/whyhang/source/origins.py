@@ -368,6 +368,8 @@ class Tracer:
                 k.value for k in getattr(asked.syntax, "keywords", ()) if "sampler" in (k.arg or "")
             )
             yield from asked.each(given if name == "zip" else [*given[:1], *receiver, *samplers])
+        elif receiver and name.rpartition(".")[2] in knowledge.RESHAPE:
+            yield from asked.each(receiver) + asked.each(given, Aspect.VALUE)
         elif origin in (Origin.FILES, Origin.MACHINE):
             yield asked.answer(origin)
         elif name.endswith(knowledge.SPLITS_UNEVENLY) and "padding" not in ast.unparse(

@@ -23,6 +23,7 @@ from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process, Thread
 
 KIND = Kind.EXIT_HANG
+_ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
 _DEEP = 100  # a deeper stack may have lost its outer end
 
 
@@ -69,7 +70,7 @@ def _runs_an_exit_handler(job: Case, number: int) -> bool:
     process = job.ranks[number].process
     stack = process.main_thread.stack if process.main_thread and process.answered else ()
     is_whole = process.fork is None and 0 < len(stack) < _DEEP and not _is_exiting(process)
-    return is_whole and stack[0].function not in ("<module>", "_run_module_as_main")
+    return is_whole and stack[0].function not in _ENTRIES
 
 
 def _in_a_handler(job: Case, culprits: list[int]) -> Finding:

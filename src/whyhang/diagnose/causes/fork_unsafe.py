@@ -97,7 +97,7 @@ def _awaited(job: Case, process: Process) -> str:
 
 def _may_serve(stack: Stack) -> bool:
     """Unlike the housekeeping threads of torch, multiprocessing and progress bars."""
-    pools = ("concurrent/futures/", "multiprocessing/pool.py", "logging/")
+    pools = ("concurrent/futures/", "multiprocessing/pool.py", "logging/", "asyncio/")
     return user_frame(stack) is not None or any(passes_through(stack, pool) for pool in pools)
 
 

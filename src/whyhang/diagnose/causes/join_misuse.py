@@ -29,6 +29,7 @@ from whyhang.model.finding import Evidence, Finding, Kind, Row, Table
 
 KIND = Kind.JOIN_MISUSE
 _JOIN = "torch/distributed/algorithms/join.py"
+_OPTIMIZERS = "torch/distributed/optim/"
 _SHADOWED = ("gradients", "buffers", "DDP's forward", "join standing in")
 
 
@@ -37,9 +38,12 @@ def find(job: Case) -> Finding | None:
         joined = {rank: event for rank, event in events.items() if _is_standing_in(event.stack)}
         if not joined:
             continue
-        block = user_frames(next(iter(joined.values())).stack)
+        answer = next(iter(joined.values())).stack
+        block = user_frames(answer)
         own = {
-            rank: event for rank, event in events.items() if _is_unshadowed(job, event.stack, block)
+            rank: event
+            for rank, event in events.items()
+            if _is_unshadowed(job, event.stack, answer)
         }
         if own:
             return _finding(job, joined, own, block[-1])
@@ -63,12 +67,14 @@ def _is_standing_in(stack: Stack) -> bool:
     return passes_through(below_user(stack), _JOIN, "__exit__") and bool(user_frames(stack))
 
 
-def _is_unshadowed(job: Case, stack: Stack, block: Stack) -> bool:
-    shadowed = describe.purpose(stack) in _SHADOWED or any(
-        passes_through(stack, *library)
-        for library in ((_JOIN,), ("torch/distributed/optim/",), ("torch/autograd/graph.py",))
+def _is_unshadowed(job: Case, stack: Stack, answer: Stack) -> bool:
+    """A sharded optimizer's step is answered only if it has joined too."""
+    shadowed = (
+        describe.purpose(stack) in _SHADOWED
+        or any(passes_through(stack, library) for library in (_JOIN, "torch/autograd/graph.py"))
+        or all(passes_through(each, _OPTIMIZERS) for each in (stack, answer))
     )
-    return not shadowed and _frame_in_block(job, stack, block) is not None
+    return not shadowed and _frame_in_block(job, stack, user_frames(answer)) is not None
 
 
 def _frame_in_block(job: Case, stack: Stack, block: Stack) -> Frame | None:
@@ -128,6 +134,8 @@ def _finding(job: Case, joined: dict[int, Event], own: dict[int, Event], head: F
 
 
 def _fix(job: Case, call: Event, in_loop: Frame, head: Frame) -> str:
+    if passes_through(call.stack, _OPTIMIZERS):
+        return "let the optimizer join too, after the model: `with Join([model, optimizer]):`"
     if describe.purpose(call.stack) == "SyncBatchNorm":
         return (
             "SyncBatchNorm needs every rank in every step. Give the ranks equally many batches, "

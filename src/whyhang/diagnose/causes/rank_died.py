@@ -22,7 +22,7 @@ from whyhang.model.code import Span, user_frames
 from whyhang.model.events import Event, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
-from whyhang.model.snapshot import Rank
+from whyhang.model.snapshot import Rank, Witness
 from whyhang.source.flow import ends_process
 from whyhang.source.module import Function
 
@@ -32,7 +32,7 @@ KIND = Kind.RANK_DIED
 def find(job: Case) -> Finding | None:
     if not job.in_trouble:
         return None
-    dead = _needed_and_gone(job) or _brought_down_the_rest(job)
+    dead = _needed_and_gone(job) or _brought_down_the_rest(job) or _awaited_elsewhere(job)
     if not dead:
         return None
     # A launcher ends the others when one dies, so those with an error of their own come first.
@@ -50,7 +50,9 @@ def find(job: Case) -> Finding | None:
     last = first.events[-1] if first.events else None
     span = describe.span_of(job, error.stack if error else last.stack if last else ())
     label = f"raised {error.type}" if error else "the last thing that it is known to have done"
-    if only_exit := _only_exit(job, first.process):
+    if (leaving := first.process.leaving) and not error and user_frames(leaving.stack):
+        span, label = describe.span_of(job, leaving.stack), "exits here"
+    elif only_exit := _only_exit(job, first.process):
         span, label = only_exit, "the only exit in the source that fits"
     waiting = describe.while_others_wait(job, culprits)
     return Finding(
@@ -114,6 +116,15 @@ def _brought_down_the_rest(job: Case) -> dict[int, Rank]:
     is_own_fault = not any(e.state.is_failure and e.call for r in raised.values() for e in r.events)
     were_killed = bool(rest) and all(process.has_died for process in rest)
     return raised if were_killed and is_own_fault else {}
+
+
+def _awaited_elsewhere(job: Case) -> dict[int, Rank]:
+    """The others may wait for it through a store, a file or a queue."""
+    is_told = job.is_stalled and job.world.witness is Witness.PROBE and not job.waits
+    is_needed = any(not is_gone(rank) for rank in job.ranks.values())
+    return (
+        {n: r for n, r in job.ranks.items() if r.process.has_died} if is_told and is_needed else {}
+    )
 
 
 def _fate(process: Process) -> str:

@@ -1,8 +1,8 @@
 """Under a framework, the branch is often in the framework's own loop.
 
 whyhang then reads the framework's source too, and names the line of yours that steered it: a
-callback that sets `should_stop` on one rank, a hook under `rank_zero_only`, or a `log(...,
-sync_dist=True)` whose keys differ by rank.
+callback that sets `should_stop` on one rank, a hook under `rank_zero_only`, a Trainer's argument
+that depends on the rank, or a `log(..., sync_dist=True)` whose keys differ by rank.
 """
 
 from whyhang.diagnose import describe, frameworks, sides, steering
@@ -12,8 +12,9 @@ from whyhang.diagnose.parting import Parting
 from whyhang.diagnose.steering import Lever
 from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
+from whyhang.model.code import user_frames
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import restrictions
+from whyhang.source import evaluate, restrictions
 from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Tracer
@@ -41,7 +42,32 @@ def find(job: Case) -> Finding | None:
         return _flag_set_unevenly(job, lever, stopped, parting)
     fork = parting.fork if parting else None
     is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.trail))
+    is_inside = len({user_frames(event.stack) for event in job.unpaired.values()}) == 1
+    if job.mismatch and is_inside and (lever := steering.uneven_setting(job)):
+        return _set_up_unevenly(job, lever)
     return _inside_library(job, parting) if parting and is_sure else None
+
+
+def _set_up_unevenly(job: Case, lever: Lever) -> Finding:
+    def holds(number: int) -> bool | None:
+        return evaluate.truth(job.project, lever.decider, lever.function, job.known(number))
+
+    span = lever.function.module.span(lever.decider)
+    culprits = tuple(filter(holds, job.ranks))
+    return Finding(
+        kind=KIND,
+        culprits=culprits,
+        cause=span,
+        summary="the Trainer is set up differently by rank, so its collectives differ",
+        fix="give the Trainer the same callbacks, logger and limits on every rank. It sees to it "
+        "that only rank 0 writes",
+        evidence=Evidence(
+            describe.excerpt(job, span, "differs by rank", below=1),
+            describe.table(job, culprits),
+            describe.why(job, "the setting", lever.trail),
+            notes=("the line is inferred from the source",),
+        ),
+    )
 
 
 def _in_a_restricted_function(job: Case) -> Finding | None:
