@@ -54,6 +54,13 @@ LOGS = {
     "an exception": ("rank-died", [1], traceback(1, "KeyError: 'x'", ("/job/data.py", 3, "load"))
                      + each([0, 2]) + root_cause(0, -6)),
     "a kill, on gloo": ("rank-died", [1], traceback(0, CLOSED, *IN_BARRIER) + root_cause(1, -9)),
+    "a barrier that names the absent": ("rank-missing", [2], traceback(
+        0, "RuntimeError: [Rank 0]: Ranks 2 failed to pass monitoredBarrier in 5 ms", *IN_BARRIER)
+        + traceback(1, "RuntimeError: Rank 1 successfully reached monitoredBarrier, but", *IN_BARRIER)),
+    "no id from rank 0": ("rank-missing", [0], traceback(1, (
+        "RuntimeError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via "
+        "c10d key-value store by key '0', but store->get('0') got error: Socket Timeout"
+    ), *IN_BARRIER)),
     "a gloo timeout": ("rank-missing", [0], traceback(
         1, (
             "RuntimeError: Timed out waiting 1800000ms for recv operation to complete"
@@ -153,3 +160,55 @@ def test_no_damage_to_a_log_raises(tmp_path_factory, name, data):
     (path := tmp_path_factory.getbasetemp() / "damaged").write_bytes(content)
     result = explained(path)
     assert (result.report is None) == bool(result.skipped)
+
+
+def told(tmp_path, text):
+    (tmp_path / "job.log").write_text(text)
+    return explained(tmp_path / "job.log").report.findings
+
+
+def waiting_in_store(rank):
+    return (
+        f"Waiting in store based barrier to initialize process group for rank: {rank}, key: "
+        "store_based_barrier_key:1 (world_size=4, worker_count=3, timeout=0:30:00)\n"
+    )
+
+
+def test_a_store_barrier_counts_only_if_the_log_ends_in_it(tmp_path):
+    waiting = each([0, 1, 3], waiting_in_store)
+    (finding,) = told(tmp_path, waiting)
+    assert (finding.kind.value, finding.culprits) == ("rendezvous", (2,))
+    passed = waiting + "Rank 0: Completed store-based barrier for key:1 with 4 nodes.\n"
+    assert [each.severity.value for each in told(tmp_path, passed)] == ["warning"]
+
+
+def test_sruns_labels_place_an_error_once_they_are_seen_to_be_the_ranks(tmp_path):
+    error = "RuntimeError: DataLoader worker (pid 7) is killed by signal: Bus error"
+    died = traceback(1, error, ("/job/train.py", 5, "main")).replace("[rank1]:", "1:")
+    others = "".join(f"{rank}: {timeout(rank).splitlines()[0]}\n" for rank in (0, 2, 3))
+    (finding,) = told(tmp_path, died + others)
+    assert (finding.kind.value, finding.culprits, finding.cause.line) == ("rank-died", (1,), 5)
+    assert "Bus error" in " ".join(finding.evidence.notes)
+
+
+def test_faulthandlers_stacks_are_read(tmp_path):
+    for rank, frames in enumerate([[("/job/train.py", 8, "upload")], IN_BARRIER, IN_BARRIER]):
+        listed = "".join(f'  File "{f}", line {n} in {name}\n' for f, n, name in frames[::-1])
+        (tmp_path / f"rank{rank}.txt").write_text(f"Thread 0x1 (most recent call first):\n{listed}")
+    assert verdict(tmp_path) == ("stuck-in-code", [0])
+
+
+def test_an_exception_that_python_ignored_is_no_death(tmp_path):
+    ignored = "[rank1]: Exception ignored in: <function __del__>\n"
+    ignored += traceback(1, "AssertionError: can only test a child", ("/job/data.py", 3, "close"))
+    assert [each.severity.value for each in told(tmp_path, ignored)] == ["warning"]
+
+
+def test_large_sizes_are_given_in_full(tmp_path):
+    sides = (
+        f"Rank {rank} is running collective: CollectiveFingerPrint(SequenceNumber=3, "
+        f"OpType=ALLREDUCE, TensorShape=[{size}], TensorDtypes=Float)"
+        for rank, size in enumerate((123456789, 123456780))
+    )
+    (finding,) = told(tmp_path, "[rank0]: RuntimeError: " + ", but ".join(sides))
+    assert "123,456,789" in finding.summary

@@ -1,5 +1,6 @@
 """Verdicts that a log gives almost by itself, and notes on the lines that only seem to."""
 
+import re
 from typing import NamedTuple
 
 from whyhang.diagnose import describe
@@ -7,7 +8,7 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import device_mismatch, network
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
-from whyhang.model.snapshot import Topic
+from whyhang.model.snapshot import Complaint, Topic
 
 
 class _Meaning(NamedTuple):
@@ -80,7 +81,7 @@ def _of(job: Case, topic: Topic, *, only_early: bool) -> Finding | None:
     return Finding(
         kind=meaning.kind,
         blame=meaning.blame,
-        culprits=tuple(ranks) if is_own else (),
+        culprits=tuple(ranks) if is_own else _unheard(job, made[0], ranks),
         cause=next((describe.span_of(job, error.stack) for error in errors if error), None),
         summary=f"{meaning.summary}: {made[0].quote}",
         fix=meaning.fix,
@@ -89,6 +90,15 @@ def _of(job: Case, topic: Topic, *, only_early: bool) -> Finding | None:
             notes=(f"it was logged by {words.ranks(ranks)}",) if ranks else (),
         ),
     )
+
+
+def _unheard(job: Case, complaint: Complaint, ranks: list[int]) -> tuple[int, ...]:
+    """If as many ranks have complained as are said to have joined, the rest are the missing."""
+    joined = re.search(
+        r"(?:worker_count|workers_joined)=(\d{1,7})|(\d{1,7})/\d+ clients", complaint.quote
+    )
+    is_all = joined is not None and int(joined[1] or joined[2]) == len(ranks)
+    return tuple(sorted(set(range(job.world.size)) - set(ranks))) if is_all else ()
 
 
 def notes(job: Case, finding: Finding) -> tuple[str, ...]:

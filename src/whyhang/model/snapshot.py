@@ -59,6 +59,9 @@ class Topic(str, Enum):
     SIZES = "sizes"
     MODELS = "models"
     GIL = "GIL"
+    MEMORY = "memory"
+    WORKER = "worker"  # a DataLoader's
+    UNUSED_NAMES = "unused names"
     LOST_PEER = "lost peer"
     TIMEOUT = "timeout"
     PROGRESS_BAR = "progress bar"  # which moved while ranks were timing out

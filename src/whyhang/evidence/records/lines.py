@@ -10,7 +10,7 @@ from typing import NamedTuple
 # A block with none of these is passed over, which is what makes a long log quick.
 _CLUES = (
     "ProcessGroupNCCL", "WorkNCCL", "CollectiveFingerPrint", "Traceback (most", "NCCL WARN",
-    "MainThread", "exitcode", "monitoredBarrier", "gloo/transport", "NVRM: Xid",
+    "MainThread", "exitcode", "monitoredBarrier", "gloo/transport", "NVRM: Xid", "DistStoreError",
 )  # fmt: skip
 _TAIL_BLOCKS = 4
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import re
 from collections.abc import Iterator
@@ -18,9 +19,12 @@ from whyhang.model.snapshot import Topic
 _RANK_IN_PATH = re.compile(r"(?:rank\D?|attempt_\d+/)(\d{1,6})(?!\d)", re.IGNORECASE)
 _OF_A_JOB = re.compile(
     r"NCCL|gloo|torch[./]distributed|torchrun|c10d|\[rank\d|world_size|NET/IB|NVRM: Xid|Root Cause"
+    r"|most recent call first"
 )
 _NAMES_A_CALL = re.compile(r"NCCL|Rank|collective|^\[[EWIF]")
 _LONGEST_MESSAGE = 4000  # of a line that is longer, such as a glued progress bar, the end is read
+_TASK = re.compile(r"task=\d+")
+_MOST_HELD = 5000
 _LARGEST_JSON = 2**26
 
 
@@ -35,6 +39,8 @@ class Logs:
         self._rank_of_file = int(in_path[-1]) if in_path else None
         self._unfinished: dict[str, tuple[str, int | None]] = {}
         self._ranks_of_streams: dict[str, int] = {}
+        self._unplaced: collections.deque[tuple[Line, bool]] = collections.deque(maxlen=_MOST_HELD)
+        self._tasks: set[tuple[str, int]] = set()
         self._is_evidence = self._is_after_timeout = False
         self._py_spy.begin_file(self._rank_of_file)
         first = next(blocks, "")
@@ -49,6 +55,8 @@ class Logs:
             self._is_evidence = self._is_evidence or bool(_OF_A_JOB.search(block))
             for line in lines.of(block):
                 self._take(line)
+        self._others.end_file()
+        self._place_tasks()
         if not self._is_evidence:
             raise Unreadable(BINARY if "\0" in first else UNRELATED)
 
@@ -62,11 +70,24 @@ class Logs:
             self._is_evidence = True
             return
         self._take_message(text, line.stream, rank)
+        if _TASK.fullmatch(line.stream) and rank is None:
+            self._unplaced.append((line._replace(text=text), self._is_after_timeout))
+        elif _TASK.fullmatch(line.stream) and rank is not None:
+            self._tasks.add((line.stream, rank))
         topic = self._others.take(text, rank, after_timeout=self._is_after_timeout)
         self._is_after_timeout |= topic is Topic.TIMEOUT
         self._is_evidence |= topic is not None
         # torch labels a rank's tracebacks only in later releases, and a launcher by the local rank.
         self._stacks.take(text, line.stream, line.local_rank if rank is None else rank, topic)
+
+    def _place_tasks(self) -> None:
+        """If srun's tasks have turned out to be the ranks, its labels tell whose an error is."""
+        if len(self._tasks) < 2 or any(stream != f"task={rank}" for stream, rank in self._tasks):
+            return
+        for line, after_timeout in self._unplaced:
+            if (rank := int(line.stream.removeprefix("task="))) < MOST_RANKS:
+                topic = self._others.take_complaint(line.text, rank, after_timeout=after_timeout)
+                self._stacks.take(line.text, line.stream, rank, topic)
 
     def _rank_of(self, line: Line) -> int | None:
         if line.rank is None or line.rank >= MOST_RANKS:

@@ -30,6 +30,8 @@ _PRINT = (
 _RUNNING = re.compile(rf"Runningcollective:{_PRINT}")
 _DIFFERING = re.compile(rf"Rank(\d{{1,7}})isrunning(inconsistent)?collective:{_PRINT}")
 _BARRIER = re.compile(r"Ranks?([\d,]{1,9999})failedtopassmonitoredBarrier")
+_PASSED = re.compile(r"Rank(\d{1,7})successfullyreachedmonitoredBarrier")
+_NO_ID = re.compile(r"\[(\d{1,7})\]issettingupNCCLcommunicatorandretrievingncclUniqueIdfrom\[0\]")
 _JOINED = re.compile(r"\[([\d,]{1,99999})\](joinedbutdidn't)?finish(?:ed)?collective#(\d{1,20})")
 _TIMED_OUT = re.compile(
     "SomeNCCLoperationshavefailedortimedout|Terminatingtheprocessafterattemptingtodump"
@@ -117,13 +119,20 @@ class Messages:
             self._call(self._said.of(0), DEFAULT, None).op = "barrier"
             for absent in _numbers(barrier[1]):
                 self._said.of(absent).queues[DEFAULT] = Queue(0, -1, 0)
+        if passed := _PASSED.search(text):
+            self._call(self._said.of(int(passed[1])), DEFAULT, None).op = "barrier"
+        if (asking := _NO_ID.search(text)) and rank in (None, int(asking[1])):
+            # Rank 0 hands out the id when it gets to the group's first call.
+            self._call(self._said.of(int(asking[1])), DEFAULT, 1)
+            self._said.of(0).queues[DEFAULT] = Queue(0, -1, 0)
         for ranks, is_pending, number in (joined := _JOINED.findall(text)):
             for each in _numbers(ranks):
                 completed = int(number) - bool(is_pending)
                 self._said.of(each).queues[DEFAULT] = Queue(int(number), -1, completed)
                 if is_pending:
                     self._call(self._said.of(each), DEFAULT, int(number))
-        return bool(barrier or joined or differing[1:] or (differing and differing[0][1]))
+        is_named = barrier or passed or asking or joined
+        return bool(is_named or differing[1:] or (differing and differing[0][1]))
 
     def _mismatch(self, sides: list[tuple[str, ...]]) -> None:
         own = _from_fingerprint(*sides[0][2:])
@@ -151,7 +160,7 @@ def _group_in(text: str) -> tuple[Group | None, int | None]:
 
 
 def _from_fingerprint(number: str, op: str, shape: str) -> Recorded:
-    elements = math.prod(_numbers(shape)) if shape else None
+    elements = math.prod(int(each[:20]) for each in shape.split(",") if each) if shape else None
     return Recorded(DEFAULT, int(number) if number else None, calls.op_named(op), op, elements)
 
 

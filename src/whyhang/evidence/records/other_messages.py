@@ -23,6 +23,10 @@ _PATTERNS = {
     r"|server socket has failed to listen on any local network address|RendezvousTimeoutError",
     Topic.SHARED_GPU: r"Duplicate GPU detected ?: rank \d+ and rank \d+ both on CUDA device \w+",
     Topic.UNUSED: r"Expected to have finished reduction in the prior iteration",
+    Topic.UNUSED_NAMES: r"Parameters which did not receive grad for rank \d+: [\w., ]{1,300}",
+    Topic.MEMORY: r"(?:CUDA|HIP)(?: error:)? out of memory|Cannot allocate memory|oom[-_]kill",
+    Topic.WORKER: r"DataLoader worker \(pid \d+\) (?:is killed by signal: (?!Terminated)[\w ]{1,20}"
+    r"|exited unexpectedly)",
     Topic.SIZES: r"op\.preamble\.length <= op\.nbytes(?:\. \d+ vs \d+)?",
     Topic.MODELS: r"DDP expects same model across all ranks, but Rank \d+ has \d+ params, while "
     r"rank \d+ has inconsistent [1-9]\d* params"
@@ -30,6 +34,8 @@ _PATTERNS = {
     Topic.GIL: r"Could not acquire GIL within \d+ ms|watchdog got stuck for \d+ seconds"
     r"|Heartbeat monitor timed out",
     Topic.LOST_PEER: r"remote process exited or there was a network error"
+    r"|NCCL communicator was aborted|Application timeout caused pair closure"
+    r"|[Ff]ailed to recv, got 0 bytes|successfully reached monitoredBarrier"
     rf"|Connection (?:closed|reset) by (?:remote )?peer(?: {_PEER}(?<=>))?",
     Topic.TIMEOUT: r"Timed out waiting \d+ms for (?:recv|send) operation|Socket Timeout"
     r"|wait timeout after \d+ms|Watchdog caught collective operation timeout",
@@ -44,7 +50,12 @@ _BAR = re.compile(r"\d+/\d+ \[\d[\d:]*<")
 _ENDED_WELL = re.compile(
     r"destroy_process_group\(\) was not called|NOT been destroyed|Destroy COMPLETE"
 )
+_STORE_BARRIER = re.compile(
+    r"Waiting in store based barrier to initialize process group for rank: (\d{1,7}), "
+    r"key: [\w:]{1,40} \(world_size=\d+, (?:num_workers_joined|worker_count)=\d+"
+)
 _MOST_COMPLAINTS = 1000
+_LAST_LINES = 50
 
 
 class OtherMessages:
@@ -54,9 +65,18 @@ class OtherMessages:
         self._summarised: int | None = None
         self._is_root_cause = False
         self._bars: set[str] = set()
+        self._in_store_barrier: dict[int, str] = {}
+        self._lines_since = 0
+
+    def end_file(self) -> None:
+        """Ranks say every few seconds that they wait, which matters only if the log ends so."""
+        for rank, quote in self._in_store_barrier.items():
+            self._complain(Topic.NEVER_MET, quote, rank, True)
+        self._in_store_barrier.clear()
 
     def take(self, text: str, rank: int | None, *, after_timeout: bool) -> Topic | None:
         self._take_exit(text)
+        self._take_store_barrier(text)
         if size := _SIZE.search(text):
             self._said.size = max(self._said.size, min(int(size[1]), MOST_RANKS))
         self._said.has_ended_well |= bool(_ENDED_WELL.search(text))
@@ -64,6 +84,9 @@ class OtherMessages:
             self._bars.add(bar[0].partition(" ")[0])
             if len(self._bars) > 2:
                 self._complain(Topic.PROGRESS_BAR, bar[0].partition(" ")[0], None, False)
+        return self.take_complaint(text, rank, after_timeout=after_timeout)
+
+    def take_complaint(self, text: str, rank: int | None, *, after_timeout: bool) -> Topic | None:
         for topic, pattern in _COMPLAINTS.items():
             if match := pattern.search(text):
                 self._complain(topic, match[0], rank, not after_timeout)
@@ -75,6 +98,13 @@ class OtherMessages:
             self._seen.add((topic, rank))
             ranks = () if rank is None else (rank,)
             self._said.complaints.append(Complaint(topic, " ".join(quote.split()), ranks, is_early))
+
+    def _take_store_barrier(self, text: str) -> None:
+        self._lines_since += 1
+        for waiting in _STORE_BARRIER.finditer(text):
+            self._in_store_barrier[int(waiting[1])], self._lines_since = f"{waiting[0]})", 0
+        if self._lines_since > _LAST_LINES or "Completed store-based barrier" in text:
+            self._in_store_barrier.clear()
 
     def _take_exit(self, text: str) -> None:
         self._is_root_cause |= "Root Cause" in text

@@ -13,7 +13,7 @@ from whyhang.model.code import Frame, Stack, passes_through
 from whyhang.model.process import Activity, Process, Thread
 
 _PROCESS = re.compile(r"\s*(Parent )?Process (\d{1,9})\b")
-_THREAD = re.compile(r'\s*Thread (\w{1,20}) \((\w+)[^)]*\)(?:: "(.*)")?')
+_THREAD = re.compile(r'\s*Thread (\w{1,20}) \((?!most )(\w+)[^)]*\)(?:: "(.*)")?')
 _FRAME = re.compile(r"\s+(\S[^(]{0,300}?)\s*\((\S[^()]*\.py|<[^>]+>):(\d{1,9})\)\s*$")
 _HEADING = re.compile(r"(?:\b|_)rank\W{0,3}(\d{1,6})\b", re.IGNORECASE)
 _LAUNCHERS = ("torch/distributed/elastic/agent/", "torch/distributed/launcher/")

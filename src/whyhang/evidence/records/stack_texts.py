@@ -1,4 +1,4 @@
-"""Python stacks as logs print them: tracebacks, and the stack of a collective that timed out."""
+"""Python stacks as logs print them: tracebacks, faulthandler's, and that of a timed-out call."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from whyhang.evidence import calls, frames
 from whyhang.evidence.records.testimony import Recorded, Testimonies
-from whyhang.model.code import Frame, passes_through
-from whyhang.model.process import Raised
+from whyhang.model.code import Frame, Stack, passes_through
+from whyhang.model.process import Raised, Thread
 from whyhang.model.snapshot import Topic
 
 _CALL_FRAME = re.compile(r"#\d+\s*(\S+?)\s*from\s*(.+):(\d{1,9})\s*$")
 _FILE_FRAME = re.compile(r'File\s*"([^"]+)",\s*line\s*(\d{1,9}),\s*in\s*(\S+)')
+_DUMPED_FRAME = re.compile(r'File "([^"]+)", line (\d{1,9}) in (\S+)')
 _ERROR = re.compile(r"\s?((?:\w+\.)*\w*(?:Error|Exception|Interrupt|Exit))(?::|$)")
 _OF_A_VICTIM = ("DistBackendError", "DistNetworkError", "DistStoreError")
 _NO_FAULT = ("KeyboardInterrupt", "SignalException", "ChildFailedError", "ProcessExitedException")
@@ -30,10 +31,17 @@ class StackTexts:
         self._said = said
         self._of_calls: dict[str, _Open] = {}
         self._tracebacks: dict[tuple[str, int | None], list[Frame]] = {}
+        self._ignored: set[tuple[str, int | None]] = set()
+        self._dumps: dict[tuple[str, int | None], Stack] = {}
+        self._is_fatal: set[tuple[str, int | None]] = set()
         self._errors = 0
 
     def take(self, text: str, stream: str, rank: int | None, topic: Topic | None) -> None:
-        if text.replace(" ", "").endswith("Stacktraceofthefailedcollective:"):
+        if self._take_dump(text, stream, rank):
+            return
+        if "Exception ignored in" in text:
+            self._ignored.add((stream, rank))
+        elif text.replace(" ", "").endswith("Stacktraceofthefailedcollective:"):
             self._of_calls[stream] = _Open(rank)
         elif (call := self._of_calls.get(stream)) and (match := _CALL_FRAME.match(text.strip())):
             call.frames.append(frames.frame(match[2], match[1], int(match[3])))
@@ -45,7 +53,24 @@ class StackTexts:
             listed[:] = [*listed[-_MOST_FRAMES:], frames.frame(match[1], match[3], int(match[2]))]
         elif (stream, rank) in self._tracebacks and (error := _ERROR.match(text)):
             stack = tuple(self._tracebacks.pop((stream, rank)))
-            self._give_to_rank(rank, error[1].rpartition(".")[2], stack, topic)
+            if (stream, rank) not in self._ignored:
+                self._give_to_rank(rank, error[1].rpartition(".")[2], stack, topic)
+            self._ignored.discard((stream, rank))
+
+    def _take_dump(self, text: str, stream: str, rank: int | None) -> bool:
+        """faulthandler lists the main thread last, and each from its innermost frame."""
+        if "Fatal Python error" in text:
+            self._is_fatal.add((stream, rank))  # which tells where it ended, not where it waits
+        elif text.rstrip().endswith("(most recent call first):"):
+            self._dumps[stream, rank] = ()
+        elif (stream, rank) in self._dumps and (match := _DUMPED_FRAME.search(text)):
+            outer = frames.frame(match[1], match[3], int(match[2]))
+            stack = self._dumps[stream, rank] = (outer, *self._dumps[stream, rank])[-_MOST_FRAMES:]
+            if rank is not None and (stream, rank) not in self._is_fatal:
+                self._said.of(rank).threads = (Thread(0, stack, is_main=True, still=True),)
+        else:
+            return False
+        return True
 
     def _give_to_call(self, call: _Open) -> None:
         if call.rank is None or len(call.frames) > _MOST_FRAMES:

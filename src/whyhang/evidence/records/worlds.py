@@ -13,7 +13,7 @@ from whyhang.model.events import Act, Call, Event, Lane, State
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Condition, Rank, Topic, Witness, World
 
-_NO_FAULT = (Topic.FIRST_EXIT, Topic.PROGRESS_BAR)
+_NO_FAULT = (Topic.FIRST_EXIT, Topic.PROGRESS_BAR, Topic.MEMORY, Topic.WORKER, Topic.UNUSED_NAMES)
 _SIGNALS_OF_A_VICTIM = (-6, -15)  # NCCL's watchdog aborts, and a launcher terminates
 
 
