@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tests.support.jobs import marked_line
 from tests.support.snapshots import changed, findings, source_of, stalled
+from whyhang.diagnose.verdict import diagnose
 
 BRANCH, UNEVEN = "divergent-branch", "uneven-inputs"
 # name: kind, culprits, a phrase of the "why" line, and the script
@@ -470,6 +471,14 @@ def test_source_that_cannot_be_read_does_not_stop_the_verdict(text):
     snapshot = stalled(CASES["break on the data"][-1])
     (finding,) = findings(replace(snapshot, sources=dict.fromkeys(snapshot.sources, text)))
     assert finding.culprits == (1,)
+
+
+def test_a_bug_in_reading_the_source_is_told_and_leaves_the_verdict_on_the_calls(monkeypatch):
+    monkeypatch.setattr("whyhang.source.flow.Flow._block", None)
+    snapshot = stalled(CASES["break on the data"][-1])
+    (finding,) = diagnose(snapshot, snapshot.worlds[0])
+    assert (finding.kind, finding.culprits, finding.proven) == ("collective-mismatch", (1,), True)
+    assert "bug of its own" in finding.evidence.notes[-1]
 
 
 def test_a_skip_that_is_older_than_the_journal_is_inferred():

@@ -191,4 +191,6 @@ def with_last_event(rank, **fields):
 
 
 def findings(snapshot):
-    return diagnose(snapshot, snapshot.worlds[0])
+    found = diagnose(snapshot, snapshot.worlds[0])
+    assert not any("bug of its own" in note for each in found for note in each.evidence.notes)
+    return found

@@ -22,6 +22,7 @@ from whyhang.diagnose.causes import (
     not_watched,
     rank_died,
     rendezvous,
+    restricted_function,
     split_stacks,
     steered_framework,
     straggler,
@@ -48,6 +49,7 @@ CAUSES = (
     taking_turns,
     divergent_branch,
     uneven_inputs,
+    restricted_function,
     steered_framework,
     collective_mismatch,
     device_mismatch,
@@ -77,7 +79,17 @@ _SEEN_IN = {
 
 def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     """At most one error, the root cause; then any warnings."""
-    job = Case(snapshot, world)
+    try:
+        return _findings(Case(snapshot, world))
+    except Exception as error:  # source can be written in any way, and the calls still tell much
+        note = f"whyhang could not use the source, after a bug of its own ({error!r})"
+        return [
+            replace(each, evidence=replace(each.evidence, notes=(*each.evidence.notes, note)))
+            for each in _findings(Case(replace(snapshot, sources={}), world))
+        ]
+
+
+def _findings(job: Case) -> list[Finding]:
     finders = (complaints.plain, *(cause.find for cause in CAUSES))
     root = next(filter(None, (find(job) for find in finders)), None)
     if root is not None and root.kind is Kind.INCONCLUSIVE:
@@ -85,7 +97,7 @@ def diagnose(snapshot: Snapshot, world: World) -> list[Finding]:
     found = (
         root and _with_surroundings(job, _with_basis(job, root)),
         unsynced_gradients.find(job),
-        not_watched.find_for_world(world) if world.witness.has_history else None,
+        not_watched.find_for_world(job.world) if job.world.witness.has_history else None,
     )
     return [_placed(job, finding) for finding in found if finding]
 

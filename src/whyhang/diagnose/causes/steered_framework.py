@@ -1,8 +1,8 @@
 """Under a framework, the branch is often in the framework's own loop.
 
 whyhang then reads the framework's source too, and names the line of yours that steered it: a
-callback that sets `should_stop` on one rank, a hook under `rank_zero_only`, a Trainer's argument
-that depends on the rank, or a `log(..., sync_dist=True)` whose keys differ by rank.
+callback that sets `should_stop` on one rank, a Trainer's argument that depends on the rank, or a
+`log(..., sync_dist=True)` whose keys differ by rank.
 """
 
 from whyhang.diagnose import describe, frameworks, sides, steering
@@ -10,14 +10,12 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.fork import Deed
 from whyhang.diagnose.parting import Parting
 from whyhang.diagnose.steering import Lever
-from whyhang.diagnose.waits import is_gone
 from whyhang.model import words
 from whyhang.model.code import user_frames
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import evaluate, restrictions
+from whyhang.source import evaluate
 from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Tracer
 
 KIND = Kind.DIVERGENT_BRANCH
 _AGREE = (
@@ -27,10 +25,9 @@ _AGREE = (
 
 
 def find(job: Case) -> Finding | None:
-    if not (job.mismatch or job.deadlocked or (job.waits and job.in_trouble)):
+    is_stuck = job.mismatch or job.deadlocked or (job.waits and job.in_trouble)
+    if not is_stuck or not job.snapshot.libraries:
         return None
-    if (restricted := _in_a_restricted_function(job)) or not job.snapshot.libraries:
-        return restricted
     syncing = steering.ranks_syncing_logs(job)
     if syncing and len(syncing) < len(job.ranks) and (lever := steering.uneven_log(job)):
         return _logged_unevenly(job, lever, syncing)
@@ -68,37 +65,6 @@ def _set_up_unevenly(job: Case, lever: Lever) -> Finding:
             notes=("the line is inferred from the source",),
         ),
     )
-
-
-def _in_a_restricted_function(job: Case) -> Finding | None:
-    """The call is in a function that is run on some ranks only, and the others are elsewhere."""
-    calls = job.unpaired
-    is_held_up = any(n in job.ranks and not is_gone(job.ranks[n]) for n in job.roots)
-    for ranks in describe.by_behaviour(calls, lambda number: calls[number].stack):
-        event = calls[ranks[0]]
-        others = set(event.call.lane.members if event.call else ()) - set(ranks)
-        is_collective = bool(event.call and not event.call.lane.is_pairwise)
-        for point in job.locate(event.stack) if is_collective and others and not is_held_up else ():
-            only = restrictions.to_some_ranks(job.project, point.function, Tracer(job.project))
-            if only is None:
-                continue
-            module, call = point.function.module, describe.code(job, event.stack)
-            span = module.span(only.syntax)
-            return Finding(
-                kind=KIND,
-                culprits=tuple(ranks),
-                cause=span,
-                summary=f"only {words.ranks(ranks)} ran `{point.function.name}`, in which "
-                f"{f'`{call}`' if call else 'a collective'} needs {words.ranks(others)} too",
-                fix=only.fix,
-                evidence=Evidence(
-                    describe.excerpt(job, span, only.label, below=1)
-                    + describe.excerpt(job, describe.span_of(job, event.stack), "needs every rank"),
-                    describe.table(job, ranks),
-                    describe.why(job, "its test", only.trail),
-                ),
-            )
-    return None
 
 
 def _no_longer_training(job: Case) -> tuple[int, ...]:
