@@ -146,6 +146,7 @@ def test_the_demo_says_how_to_get_torch():
         "import sys; sys.modules['torch'] = None; sys.argv[1:] = ['demo']; from whyhang.cli "
         "import main; main()"
     )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    command = [sys.executable, "-c", code]
+    result = subprocess.run(command, capture_output=True, text=True, env={"PATH": ""})
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert "pip install torch" in result.stderr

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from importlib.resources import files
@@ -26,10 +28,10 @@ def demo() -> int:
     """
     if sys.platform != "linux":
         raise click.UsageError("the demo watches a job, which needs Linux; on Windows, use WSL")
-    if importlib.util.find_spec("torch") is None:
+    if (python := _python_with_torch()) is None:
         raise click.UsageError(
             f"the demo trains a small model, so it needs torch: run `{sys.executable} -m pip "
-            "install torch`, or with pipx `pipx inject whyhang torch`"
+            "install torch`, or first activate an environment that has it"
         )
     from whyhang.source import edits
 
@@ -43,7 +45,7 @@ def demo() -> int:
         f"This job trains on {_RANKS} ranks, with early stopping, and hangs. It is in {folder}.",
         script,
     )
-    report, status = watch_command([sys.executable, str(script)], Path("hung"))
+    report, status = watch_command([python, str(script)], Path("hung"))
     changes = [edit for finding in report.findings for edit in finding.edits]
     if not changes:
         click.echo(
@@ -54,7 +56,17 @@ def demo() -> int:
     mended = Path("mended.py")
     mended.write_text(edits.apply(script.read_text(), changes))
     _narrate("The same script, with exactly that fix applied:", mended)
-    return watch_command([sys.executable, str(mended)], Path("mended"))[1]
+    return watch_command([python, str(mended)], Path("mended"))[1]
+
+
+def _python_with_torch() -> str | None:
+    """Under pipx, whyhang's own has none, but the user's active environment may."""
+    if importlib.util.find_spec("torch"):
+        return sys.executable
+    python = shutil.which("python3")
+    ask = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+    has_torch = python and not subprocess.call([python, "-c", ask], stderr=subprocess.DEVNULL)
+    return os.path.abspath(python) if python and has_torch else None
 
 
 def _narrate(text: str, script: Path) -> None:
