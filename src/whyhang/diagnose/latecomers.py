@@ -1,18 +1,14 @@
 """Processes that were to be ranks of a world that is still forming, and have not arrived."""
 
+from whyhang.diagnose.waits import is_forming
 from whyhang.model.code import Stack, passes_through
-from whyhang.model.events import Act, State
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank, Snapshot, World
 
 
 def find(snapshot: Snapshot, world: World) -> list[Rank]:
     """Known by their environment, or as the only sibling for the only missing rank."""
-    forming = [
-        r
-        for r in world.ranks
-        if r.events and r.events[-1].act is Act.INIT and r.events[-1].state is not State.DONE
-    ]
+    forming = list(filter(is_forming, world.ranks))
     missing = set(range(world.size)) - {rank.number for rank in world.ranks}
     if not forming or not missing:
         return []

@@ -53,9 +53,9 @@ class Waits:
         return replace(first, needs=frozenset().union(*(wait.needs for wait in waits)))
 
     def _in_rendezvous(self, rank: Rank) -> Wait | None:
-        event = rank.events[-1] if rank.events else None
-        if event is None or event.act is not Act.INIT or event.state is State.DONE:
+        if not is_forming(rank):
             return None
+        event = rank.events[-1]
         call, needs = self._rendezvous
         needs = needs - {rank.number} if rank.number in needs else needs
         # A launcher may yet start the missing ranks, so this is never a proof.
@@ -217,3 +217,9 @@ def has_left(rank: Rank) -> bool:
 
 def is_gone(rank: Rank) -> bool:
     return not rank.process.alive or has_left(rank)
+
+
+def is_forming(rank: Rank) -> bool:
+    """Its last deed is an init_process_group that has not returned, or has failed."""
+    last = rank.events[-1] if rank.events else None
+    return last is not None and last.act is Act.INIT and last.state is not State.DONE

@@ -125,7 +125,8 @@ class Communication:
         if method.attr in ("log", "log_dict"):
             is_synced = getattr(argument(call, "sync_dist"), "value", False) is True
             return is_synced and argument(call, "rank_zero_only") is None
-        if ast.unparse(method) == "super().training_step":  # it holds the backward
+        if method.attr == "training_step" and ast.unparse(method.value) == "super()":
+            # It holds the backward.
             return self.is_made_by(ast.Name("self"), user, "transformers.*Trainer")
         if method.attr == "backward" and self._trains_a_wrapped_model(method.value, user):
             return True

@@ -72,7 +72,8 @@ def _no_sync_by_rank(scope: Scope) -> Iterator[Fault]:
         guards = scope.function.flow.guards(scope.function.node_of(call))
         branch = next((each for each, _ in guards[:1] if each.role is Role.TEST), None)
         trail = branch and scope.tracer.trace_branch(branch, scope.function)
-        is_own = branch is not None and not any(sides_of(scope, branch))  # else it is found below
+        # With a collective on one side, it is divergent_branch's to find.
+        is_own = branch is not None and not any(sides_of(scope, branch))
         if (
             branch
             and is_own

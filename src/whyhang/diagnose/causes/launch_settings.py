@@ -14,9 +14,9 @@ from collections.abc import Callable
 from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.rendezvous import launchers_waiting
+from whyhang.diagnose.waits import is_forming
 from whyhang.model import launch, words
 from whyhang.model.code import passes_through
-from whyhang.model.events import Act, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
 
@@ -26,8 +26,7 @@ _Fault = tuple[str, str]  # what is wrong, and the cure
 
 
 def find(job: Case) -> Finding | None:
-    lasts = [(rank, rank.events[-1]) for rank in job.world.ranks if rank.events]
-    forming = [(r, e) for r, e in lasts if e.act is Act.INIT and e.state is not State.DONE]
+    forming = [(rank, rank.events[-1]) for rank in job.world.ranks if is_forming(rank)]
     failed = [each for each in job.snapshot.others if not job.ranks and _failed_to_meet(each)]
     processes = [rank.process for rank, _ in forming] or [*launchers_waiting(job), *failed]
     if not job.in_trouble or not processes:

@@ -7,8 +7,9 @@ the rank keeps from `init_process_group` runs alone to its end.
 from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.rendezvous import OWN_RANK
+from whyhang.diagnose.waits import is_forming
 from whyhang.model import words
-from whyhang.model.events import Act, Event, State
+from whyhang.model.events import Event, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.source.origins import trace_branch
 
@@ -16,8 +17,7 @@ KIND = Kind.RENDEZVOUS
 
 
 def find(job: Case) -> Finding | None:
-    lasts = [(rank.number, rank.events[-1]) for rank in job.world.ranks if rank.events]
-    forming = [(n, e) for n, e in lasts if e.act is Act.INIT and e.state is not State.DONE]
+    forming = [(rank.number, rank.events[-1]) for rank in job.world.ranks if is_forming(rank)]
     if not job.in_trouble or not forming:
         return None
     firsts = [event for number, event in forming if number == 0]

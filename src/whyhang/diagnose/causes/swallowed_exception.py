@@ -56,8 +56,7 @@ def find(job: Case) -> Finding | None:
         return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
         return None if parting and parting.fork.seen else _caught_out_of_sight(job)
-    point = parting.fork.point
-    return None if handlers.exhausted_at(point.function, point.node) else _skipped(job, parting)
+    return None if parting.fork.empty_next else _skipped(job, parting)
 
 
 def _caught_out_of_sight(job: Case) -> Finding | None:
