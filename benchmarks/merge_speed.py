@@ -10,15 +10,13 @@ from pathlib import Path
 
 from tests.support.nodes import widened
 from tests.support.snapshots import stalled
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.stall import assess
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes.board import Board
 from whyhang.evidence.nodes.merging import merge
 from whyhang.model.finding import Report
 from whyhang.report import html
 from whyhang.report.terminal import Terminal
-from whyhang.watcher.nodes.chair import is_proven
-from whyhang.watcher.silence import silent_for
 
 EARLY_STOP = """
 for epoch in range(9):
@@ -42,10 +40,8 @@ def main(size=16384, per_node=8):
         reading, began = time.perf_counter() - began, time.perf_counter()
         views = [board.view(str(number)) for number in range(size // per_node)]
         snapshot = merge(views, board.text_of).snapshot
-        job = Job(snapshot, snapshot.worlds[0])
-        assert is_proven(job, 1.0)
-        assert silent_for(job)
-        (finding,) = diagnose(snapshot, job.world)
+        assert assess(snapshot, snapshot.worlds[0]).deadlocked_for
+        (finding,) = diagnose(snapshot, snapshot.worlds[0])
         Terminal(sys.stdout).show(finding)
         page = html.render(Report(ranks=size, outcome=None, findings=(finding,)))
         print(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tests.support.nodes import KEY, host, spread, view_of, widened
 from tests.support.snapshots import changed, findings, stalled, with_last_event, with_process
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.stall import assess
 from whyhang.evidence.nodes.board import Agenda, Board
 from whyhang.evidence.nodes.merging import merge
 from whyhang.evidence.nodes.views import Card
@@ -97,7 +97,7 @@ def test_ranks_that_agree_are_told_within_the_minute_and_others_after_it():
     def due(snapshot):
         (world,) = snapshot.worlds
         ranks = tuple(replace(rank, quiet_for=50.0) for rank in world.ranks)
-        return notices.after(Job(snapshot, replace(world, ranks=ranks)))
+        return notices.after(assess(snapshot, replace(world, ranks=ranks)))
 
     assert (due(all_in_the_second_call()), due(HUNG)) == (45, 60)
 

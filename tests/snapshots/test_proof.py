@@ -12,12 +12,13 @@ from tests.support.snapshots import (
     with_process,
     with_thread,
 )
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.stall import assess
+from whyhang.diagnose.verdict import of_the_calls
 from whyhang.model.code import Frame
 from whyhang.model.events import Act, Event, State
 from whyhang.model.process import Activity, Thread
 from whyhang.model.snapshot import Queue
-from whyhang.watcher.silence import Silence, silent_for
+from whyhang.watcher.silence import Silence
 
 CYCLE = """
 group = dist.new_group([0, 1])
@@ -30,8 +31,12 @@ IDLE = (Frame("/lib/threading.py", "wait", "threading.py", 1),)
 PDB = (Frame("/lib/pdb.py", "interaction", "pdb.py", 1),)
 
 
-def job(snapshot):
-    return Job(snapshot, snapshot.worlds[0])
+def graph(snapshot):
+    return of_the_calls(snapshot, snapshot.worlds[0]).graph
+
+
+def silent_for(snapshot):
+    return assess(snapshot, snapshot.worlds[0]).silent_for
 
 
 def beside(rank, thread):
@@ -65,7 +70,7 @@ DOUBTS = {
 
 @pytest.mark.parametrize("body", [CYCLE, MISMATCH])
 def test_blocked_ranks_that_need_each_other_are_deadlocked_despite_idle_threads(body):
-    assert job(
+    assert graph(
         changed(stalled(body, 2), 1, lambda rank: beside(rank, Thread(2, IDLE)))
     ).deadlocked == {0, 1}
 
@@ -73,7 +78,7 @@ def test_blocked_ranks_that_need_each_other_are_deadlocked_despite_idle_threads(
 @pytest.mark.parametrize("body", [CYCLE, MISMATCH])
 @pytest.mark.parametrize("doubt", DOUBTS)
 def test_there_is_no_proof_if(body, doubt):
-    assert not job(changed(stalled(body, 2), 1, DOUBTS[doubt])).deadlocked
+    assert not graph(changed(stalled(body, 2), 1, DOUBTS[doubt])).deadlocked
 
 
 def test_a_receive_from_any_source_is_no_deadlock_while_one_sender_is_free():
@@ -82,15 +87,15 @@ def test_a_receive_from_any_source_is_no_deadlock_while_one_sender_is_free():
         return with_last_event(rank, call=replace(call, peer=-1, lane=replace(call.lane, peer=-1)))
 
     snapshot = changed(stalled("dist.recv([1], 0 if rank else 1)"), 0, from_any)
-    assert job(snapshot).deadlocked == {0, 1, 2}
-    assert not job(
+    assert graph(snapshot).deadlocked == {0, 1, 2}
+    assert not graph(
         changed(snapshot, 2, lambda rank: replace(rank, events=rank.events[:-1]))
     ).deadlocked
 
 
 def test_a_rank_that_has_exited_is_proof_only_for_those_that_need_it():
-    assert job(stalled("dist.barrier()\nrank and dist.barrier()")).deadlocked == {1, 2}
-    assert not job(stalled("dist.barrier()")).deadlocked
+    assert graph(stalled("dist.barrier()\nrank and dist.barrier()")).deadlocked == {1, 2}
+    assert not graph(stalled("dist.barrier()")).deadlocked
 
 
 def on_nccl(body, change):
@@ -122,15 +127,15 @@ def with_queue(rank, outstanding, started=-1):
     ],
 )
 def test_on_nccl_a_mismatch_is_proof_only_while_it_is_unfinished(change, is_proof):
-    assert bool(job(on_nccl(MISMATCH, change)).deadlocked) == is_proof
+    assert bool(graph(on_nccl(MISMATCH, change)).deadlocked) == is_proof
 
 
 def test_on_nccl_a_send_may_have_completed_without_its_receiver():
     sends = "dist.send([1], 1 - rank)"
-    assert not job(
+    assert not graph(
         on_nccl(sends, lambda rank: with_thread(rank, activity=Activity.RUNNING))
     ).deadlocked
-    assert job(on_nccl(sends, lambda rank: with_queue(rank, 1))).deadlocked
+    assert graph(on_nccl(sends, lambda rank: with_queue(rank, 1))).deadlocked
 
 
 def all_waiting(backend="nccl"):
@@ -185,8 +190,8 @@ def test_a_wait_is_silent_only_while_the_ranks_behind_it_are():
     snapshot = stalled("dist.barrier()\ndist.recv([1], 1)")
     for number in (1, 2):
         snapshot = changed(snapshot, number, lambda rank: replace(rank, events=rank.events[:-1]))
-    assert silent_for(job(changed(snapshot, 2, lambda rank: replace(rank, quiet_for=0.0)))) == 5.0
-    assert silent_for(job(changed(snapshot, 1, lambda rank: replace(rank, quiet_for=0.5)))) == 0.5
+    assert silent_for(changed(snapshot, 2, lambda rank: replace(rank, quiet_for=0.0))) == 5.0
+    assert silent_for(changed(snapshot, 1, lambda rank: replace(rank, quiet_for=0.5))) == 0.5
 
 
 def test_time_spent_suspended_or_in_a_debugger_is_not_silence():

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.diagnose.pairing import wire
+from whyhang.diagnose.pairing.slots import wire
 from whyhang.diagnose.verdict import diagnose
 from whyhang.model.code import Stack
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State

@@ -1,18 +1,41 @@
-"""What a cause is given: a job, with the analysis of why its ranks parted."""
+"""What a cause is given: the evidence, and the results of all stages."""
 
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from whyhang.diagnose import parting
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.pairing import Pairing
+from whyhang.diagnose.pairing.slots import Slot
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.waiting.graph import WaitGraph
+from whyhang.diagnose.waiting.waits import Wait
+from whyhang.model.snapshot import Rank, Snapshot, World
+from whyhang.source.project import Project
 
 
-class Case(Job):
-    @cached_property
-    def parting(self) -> parting.Parting | None:
-        """Within the user's own code."""
-        return parting.find(self)
+@dataclass(frozen=True)
+class Case:
+    snapshot: Snapshot
+    project: Project  # the user's own code
+    members: Membership
+    pairing: Pairing
+    graph: WaitGraph
+    parting: Parting | None = None
+    library_parting: Parting | None = None
+    with_libraries: Project | None = None  # which that one is in
 
-    @cached_property
-    def with_libraries(self) -> "Case":
-        """The same job, with the source of its frameworks read as if it were the user's."""
-        return Case(self.snapshot, self.world, reads_libraries=True)
+    @property
+    def world(self) -> World:
+        return self.members.world
+
+    @property
+    def ranks(self) -> Mapping[int, Rank]:
+        return self.members.ranks
+
+    @property
+    def mismatch(self) -> Slot | None:
+        return self.pairing.mismatch
+
+    @property
+    def waits(self) -> Mapping[int, Wait]:
+        return self.graph.waits

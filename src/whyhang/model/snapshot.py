@@ -4,6 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from whyhang.model.code import Stack
 from whyhang.model.events import Event, Lane
 from whyhang.model.process import Process
 
@@ -25,6 +26,7 @@ class Rank(Struct, frozen=True):
     blind: bool = False  # its probe has stopped, so calls may be missing
     moved_on: bool = False  # its process has since joined another world
     advancing: bool = False  # seen from outside to get on with its work
+    samples: tuple[Stack, ...] = ()  # where it was at each look from outside
     size: int = 0  # the world size that it asked for
     queues: dict[Lane, Queue] = {}  # for lanes that run on a device, where the backend tells
 
@@ -97,6 +99,7 @@ class World(Struct, frozen=True):
     witness: Witness = Witness.PROBE
     is_excerpt: bool = False  # ranks have been left out, so their silence means nothing
     size_is_known: bool = True  # else there may be more ranks than `size`
+    numbers_are_guessed: bool = False  # nothing says which process is which rank
     complaints: tuple[Complaint, ...] = ()
     lost: dict[int, str] = {}  # the host of each rank whose whyhang has stopped answering
 

@@ -38,6 +38,12 @@ Path = tuple[Point, ...]  # outermost first
 
 def locate(project: Project, stack: Stack, inside: str = "") -> Path:
     """The frames whose source the project has. `inside` names what the last frame is calling."""
+    if (path := project.located.get((stack, inside))) is None:
+        path = project.located[stack, inside] = _locate(project, stack, inside)
+    return tuple(path)
+
+
+def _locate(project: Project, stack: Stack, inside: str) -> Path:
     path: list[Point] = []
     direct = True
     for at, frame in enumerate(stack):

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePath
+from typing import Any
 
 from whyhang.source.flow import spelling
 from whyhang.source.module import Function, Module
@@ -32,15 +33,24 @@ class Project:
         `cells` are files that share their globals, in the order in which they ran.
         """
         self._sources, self._files, self._cells = sources, modules or {}, cells
-        names = {file: name for name, file in self._files.items() if not name.startswith("__")}
-        self.modules: dict[str, Module] = {}
-        for file, text in sources.items():
-            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-                self.modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
-        self._by_name = {module.name: module for module in self.modules.values()}
         self._callers: dict[Function, list[Site]] = {}
         self._plain_callers: dict[Function, list[Site]] = {}
-        self._share_globals([self.modules[cell] for cell in cells if cell in self.modules])
+        self.located: dict[object, Any] = {}  # the cache of `locate`
+
+    @cached_property
+    def modules(self) -> dict[str, Module]:
+        """Parsed on first use, since the verdict on a healthy job needs none."""
+        names = {file: name for name, file in self._files.items() if not name.startswith("__")}
+        modules = {}
+        for file, text in self._sources.items():
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
+        self._share_globals([modules[cell] for cell in self._cells if cell in modules])
+        return modules
+
+    @cached_property
+    def _by_name(self) -> dict[str, Module]:
+        return {module.name: module for module in self.modules.values()}
 
     def _share_globals(self, cells: list[Module]) -> None:
         """As if each cell imported the names that it lacks from the last one that has them."""
@@ -64,7 +74,6 @@ class Project:
     def of(modules: Iterable[Module]) -> Project:
         project = Project({})
         project.modules = {module.file: module for module in modules}
-        project._by_name = {module.name: module for module in project.modules.values()}
         return project
 
     def with_text(self, file: str, text: str) -> Project:

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from msgspec.structs import replace
-
-from whyhang.diagnose import polling, unreadable
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.causes import unreadable
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence import calls, procfs
 from whyhang.evidence.outside import jobs, roles, sampling, snapshots
 from whyhang.evidence.outside.sampling import Track
-from whyhang.model.finding import Finding, Outcome, Report, Severity
+from whyhang.model.finding import Finding, Outcome, Report
 from whyhang.model.process import Activity, Process, Thread
-from whyhang.model.snapshot import Snapshot
 
 LONGEST = 12.0  # seconds for which a rank outside any collective may be merely slow
 _ENOUGH = 3.0  # for ranks that are all asleep in collectives
-_GUESSED = "nothing shows which rank each process is, so they are numbered by age"
 
 
 def attach(job: jobs.Job) -> Report:
@@ -26,7 +21,8 @@ def attach(job: jobs.Job) -> Report:
     if any(not track.looks for track in ranks or tracks):
         findings = [_without_stacks(ranks or tracks, seconds)]
     elif tracks and not _is_moving(ranks):
-        findings = _findings(snapshots.of(tracks, seconds), ranks)
+        snapshot = snapshots.of(tracks, seconds)
+        findings = diagnose(snapshot, snapshot.worlds[0])
     return Report(
         ranks=len(ranks), outcome=Outcome.RUNNING if tracks else None, findings=tuple(findings)
     )
@@ -50,26 +46,6 @@ def _stands(rank: Track) -> bool:
     )
     in_backward = is_blocked and calls.is_in_backward(rank.looks[-1].threads[0].stack)
     return rank.is_still and not (in_backward and len(set(rank.wakeups)) == len(rank.wakeups))
-
-
-def _findings(snapshot: Snapshot, tracks: list[Track]) -> list[Finding]:
-    (world,) = snapshot.worlds
-    job, looks = (
-        Job(snapshot, world),
-        {t.member.pid: [s.threads[0] for s in t.looks] for t in tracks},
-    )
-    ranks = tuple(
-        replace(r, advancing=r.advancing and not polling.is_polling(job, looks[r.process.pid]))
-        for r in world.ranks
-    )
-    if ranks and all(rank.advancing for rank in ranks):
-        return []
-    findings = diagnose(snapshot, replace(world, ranks=ranks))
-    if any(rank.advancing for rank in ranks):  # so the others may yet be released
-        findings = [replace(finding, severity=Severity.WARNING) for finding in findings]
-    if roles.numbers(tracks)[1]:
-        findings = [finding.with_note(_GUESSED) for finding in findings]
-    return findings
 
 
 def _without_stacks(tracks: list[Track], seconds: float) -> Finding:

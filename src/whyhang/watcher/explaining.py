@@ -9,24 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from whyhang.diagnose.causes import inconclusive
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence import stored
 from whyhang.evidence.records import reading
 from whyhang.evidence.records.files import Input
 from whyhang.evidence.records.testimony import Unreadable
-from whyhang.model.finding import Blame, Finding, Kind, Outcome, Report, Severity
-
-_GUESSED = "nothing says which rank each file or process is, so they are numbered in order"
-_NOTHING_TO_GO_BY = Finding(
-    kind=Kind.INCONCLUSIVE,
-    severity=Severity.WARNING,
-    blame=Blame.UNKNOWN,
-    summary=(
-        "the log shows neither a timeout nor the job's end, so it cannot tell whether the job hung"
-    ),
-    fix="if it hangs now, run `whyhang attach` on its machine. Otherwise pass every rank's stderr, "
-    "to its very end, or put `whyhang run --` before the job's command next time",
-)
+from whyhang.model.finding import Outcome, Report, Severity
 
 
 @dataclass(frozen=True)
@@ -62,7 +51,6 @@ def _of_nodes(folders: Sequence[Path]) -> list[Report]:
     snapshot = stored.nodes_in(folders)
     worlds = snapshot.worlds if snapshot else ()
     findings = [f for world in worlds if snapshot for f in diagnose(snapshot, world)]
-    findings = list(map(_unless_only_slow, findings)) if len(folders) == 1 else findings
     ranks = max((len(world.ranks) for world in worlds), default=0)
     return [Report(ranks=ranks, outcome=None, findings=tuple(findings))] if worlds else []
 
@@ -74,21 +62,13 @@ def _of_run(folder: Path) -> Report:
     snapshot = stored.journals_in(folder)
     findings = [finding for world in snapshot.worlds for finding in diagnose(snapshot, world)]
     ranks = max((len(world.ranks) for world in snapshot.worlds), default=0)
-    return replace(report, ranks=ranks, findings=tuple(map(_unless_only_slow, findings)))
-
-
-def _unless_only_slow(finding: Finding) -> Finding:
-    """A healthy job that is killed also has ranks that wait for a slower one."""
-    is_vague = finding.kind in (Kind.RANK_MISSING, Kind.INCONCLUSIVE)
-    return replace(finding, severity=Severity.WARNING) if is_vague else finding
+    return replace(report, ranks=ranks, findings=tuple(findings))
 
 
 def _of_records(records: reading.Reading, *, may_doubt: bool) -> Report:
     assert records.snapshot is not None
     (world,) = records.snapshot.worlds
     findings = diagnose(records.snapshot, world)
-    if records.numbers_are_guessed:
-        findings = [finding.with_note(_GUESSED) for finding in findings]
     if may_doubt and not findings and not records.is_complete:
-        findings = [_NOTHING_TO_GO_BY]
+        findings = [inconclusive.NOTHING_TO_GO_BY]
     return Report(ranks=len(world.ranks), outcome=None, findings=tuple(findings))

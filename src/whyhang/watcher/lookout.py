@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from whyhang.diagnose import stall
 from whyhang.diagnose.causes import not_watched
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.proof import SETTLED
 from whyhang.diagnose.verdict import diagnose
+from whyhang.diagnose.waiting.proof import SETTLED
 from whyhang.evidence.roster import Rendezvous
 from whyhang.model import words
 from whyhang.model.snapshot import Condition, World
@@ -18,7 +18,6 @@ from whyhang.watcher import notices
 from whyhang.watcher.nodes.delegate import Delegate
 from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.options import DEADLOCKED, Options
-from whyhang.watcher.silence import silent_for
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
 _FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof has to wait anyway
@@ -143,20 +142,23 @@ class Lookout:
             quiet[NO_WORLD] = self._silence.of_job
         return {index: seconds for index, seconds in quiet.items() if seconds >= _FIRST_GLANCE}
 
-    def _job(self, world: World) -> Job:
-        return Job(self._observer.snapshot([world]), world)
+    def _stall(self, world: World) -> stall.Stall:
+        return stall.assess(self._observer.snapshot([world]), world)
 
     def _assess(self, rendezvous: Rendezvous) -> Hang | None:
-        job = self._job(self._observer.world(rendezvous, latest=GLANCE))
-        if job.deadlocked and not self._delegate.shares(rendezvous.index):
+        world = self._observer.world(rendezvous, latest=GLANCE)
+        seen = self._stall(world)
+        if seen.deadlocked_for and not self._delegate.shares(rendezvous.index):
             # Reading variables takes a moment, so the proof is drawn again after it.
             self._observer.examine(may_disturb=False)
-            job = self._job(self._observer.world(rendezvous))
-            return Hang(self._settle(job.world), DEADLOCKED) if job.deadlocked else None
-        place = frozenset(rank.events[-1].stack for rank in job.world.ranks if rank.events)
+            world = self._observer.world(rendezvous)
+            return (
+                Hang(self._settle(world), DEADLOCKED) if self._stall(world).deadlocked_for else None
+            )
+        place = frozenset(rank.events[-1].stack for rank in world.ranks if rank.events)
         if self._delegate.shares(rendezvous.index):
-            return self._pass_on(job.world, place, max(rank.quiet_for for rank in job.world.ranks))
-        return self._assess_silence(job.world, place, silent_for(job), notices.after(job))
+            return self._pass_on(world, place, max(rank.quiet_for for rank in world.ranks))
+        return self._assess_silence(world, place, seen.silent_for, notices.after(seen))
 
     def _assess_job(self) -> Hang | None:
         if self._delegate.shares(NO_WORLD):
@@ -202,15 +204,16 @@ class Lookout:
         if world is _NOBODY:
             return world if NO_WORLD in self._quiet() else None
         now = self._observer.world(self._roster.worlds[world.index])
-        moved = silent_for(self._job(now)) < silent_for(self._job(world))
+        moved = self._stall(now).silent_for < self._stall(world).silent_for
         return None if moved else now
 
     def _audit(self, rendezvous: Rendezvous) -> None:
         """Calls that did not match may complete anyway. That is reported, and ends nothing."""
         if not rendezvous.is_partial and not self._verdicts.has_error(rendezvous.index):
-            job = self._job(self._observer.world(rendezvous, Condition.RUNNING, GLANCE))
-            has_news = job.mismatch or any(rank.process.unsynced for rank in job.ranks.values())
-            if has_news and (job.mismatch or not self._verdicts.of(rendezvous.index)):
+            world = self._observer.world(rendezvous, Condition.RUNNING, GLANCE)
+            has_drifted = any(rank.process.unsynced for rank in world.ranks)
+            is_news = has_drifted and not self._verdicts.of(rendezvous.index)
+            if is_news or stall.has_mismatch(self._observer.snapshot([world]), world):
                 self._record(self._observer.world(rendezvous, Condition.RUNNING))
                 self._verdicts.show()
 

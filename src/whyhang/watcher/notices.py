@@ -3,9 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from whyhang.diagnose.causes.network import agreed_call
-from whyhang.diagnose.causes.transport import first_call
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.stall import Stall
 from whyhang.model import words
 from whyhang.model.finding import Finding
 from whyhang.watcher.verdicts import Verdicts
@@ -15,9 +13,8 @@ SOONEST = 45.0  # for ranks that agree, so that they are told within the minute
 _FAR_LONGER = 3
 
 
-def after(job: Job) -> float:
-    has_time = min((rank.quiet_for for rank in job.ranks.values()), default=0.0) >= SOONEST
-    return min(SOONEST, AFTER) if has_time and (agreed_call(job) or first_call(job)) else AFTER
+def after(stall: Stall) -> float:
+    return min(SOONEST, AFTER) if (stall.agreed_for or 0.0) >= SOONEST else AFTER
 
 
 class Longest:

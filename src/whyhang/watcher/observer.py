@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.diagnose.proof import is_debugged
+from whyhang.diagnose.waiting.proof import is_debugged
 from whyhang.evidence import live, network, procfs
 from whyhang.evidence.nodes.board import write_whole
 from whyhang.evidence.roster import Rendezvous, Roster, Seat

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from whyhang.diagnose.job import Job
-
 _LONGEST_TICK = 2.0  # a longer gap means that we were suspended, probably along with the job
 
 
@@ -31,21 +29,3 @@ class Silence:
     @property
     def of_job(self) -> float:
         return self.elapsed - self._latest
-
-
-def silent_for(job: Job) -> float:
-    """The time without progress in the whole world, or in a wait and all the ranks behind it."""
-    quiet = {number: rank.quiet_for for number, rank in job.ranks.items()}
-    spells = [min(quiet.values(), default=0.0)]
-    waiters: dict[frozenset[int], float] = {}  # ranks that need the same peers count as one
-    for number, wait in job.waits.items():
-        if wait.needs and job.ranks[number].process.alive:
-            waiters[wait.needs] = max(quiet[number], waiters.get(wait.needs, 0.0))
-    for needs, longest in waiters.items():
-        reached, pending = {needs}, [needs]
-        while pending:
-            onward = {job.waits[peer].needs for peer in pending.pop() if peer in job.waits}
-            pending += onward - reached
-            reached |= onward
-        spells.append(min(longest, *(quiet.get(peer, 0.0) for each in reached for peer in each)))
-    return max(spells)

@@ -1,1 +1,122 @@
-"""One file for each cause: what it is, and how it is recognised."""
+"""The last stage: what the fault is called, and how it is mended. One file a cause."""
+
+from msgspec.structs import replace
+
+from whyhang.diagnose import overview
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.causes import (
+    collective_mismatch,
+    complaints,
+    dataloader_stall,
+    device_mismatch,
+    device_stall,
+    divergent_branch,
+    exit_hang,
+    fork_unsafe,
+    inconclusive,
+    join_misuse,
+    launch_settings,
+    lost_node,
+    model_mismatch,
+    network,
+    never_joined,
+    not_watched,
+    rank_died,
+    rendezvous,
+    restricted_function,
+    split_stacks,
+    steered_framework,
+    straggler,
+    stuck_in_code,
+    swallowed_exception,
+    taking_turns,
+    transport,
+    uneven_inputs,
+    unsynced_gradients,
+    unused_parameters,
+    wait_cycle,
+)
+from whyhang.diagnose.phrases import basis, describe, machines
+from whyhang.model.finding import Finding, Kind, Severity
+from whyhang.model.snapshot import Witness
+
+# A cause comes before the causes that its effects look like.
+CAUSES = (
+    lost_node,
+    model_mismatch,
+    join_misuse,
+    swallowed_exception,
+    unused_parameters,
+    taking_turns,
+    divergent_branch,
+    uneven_inputs,
+    restricted_function,
+    steered_framework,
+    collective_mismatch,
+    device_mismatch,
+    launch_settings,
+    never_joined,
+    straggler,
+    rank_died,
+    wait_cycle,
+    fork_unsafe,
+    dataloader_stall,
+    exit_hang,
+    device_stall,
+    split_stacks,
+    transport,
+    network,
+    stuck_in_code,
+    rendezvous,
+    inconclusive,
+)
+_VAGUE = (Kind.RANK_MISSING, Kind.INCONCLUSIVE)
+_GUESSED = {
+    True: "nothing shows which rank each process is, so they are numbered by age",
+    False: "nothing says which rank each file or process is, so they are numbered in order",
+}
+
+
+def find(case: Case) -> list[Finding]:
+    """At most one error, the root cause; then any warnings."""
+    if case.ranks and all(rank.advancing for rank in case.ranks.values()):
+        return []
+    finders = (complaints.plain, *(cause.find for cause in CAUSES))
+    root = next(filter(None, (find(case) for find in finders)), None)
+    if root is not None and root.kind is Kind.INCONCLUSIVE:
+        root = complaints.last_resort(case) or root
+    found = (
+        root and _with_surroundings(case, basis.stated(case, root)),
+        unsynced_gradients.find(case),
+        not_watched.find_for_world(case.world) if case.world.witness.has_history else None,
+    )
+    return [_placed(case, _tempered(case, finding)) for finding in found if finding]
+
+
+def _with_surroundings(case: Case, finding: Finding) -> Finding:
+    links = () if finding.proven else machines.link_notes(case)
+    logged = complaints.notes(case, finding)
+    notes = (*finding.evidence.notes, *logged, *links, *machines.differences(case))
+    evidence = replace(finding.evidence, notes=notes)
+    return replace(finding, evidence=evidence, overview=overview.of(case, finding.culprits))
+
+
+def _tempered(case: Case, finding: Finding) -> Finding:
+    """A rank that moves may yet release the others, and a healthy job that is killed also has
+    ranks that wait for a slower one."""
+    is_only_slow = any(rank.advancing for rank in case.ranks.values()) or (
+        case.world.witness is Witness.JOURNALS and finding.kind in _VAGUE
+    )
+    if case.world.numbers_are_guessed:
+        finding = finding.with_note(_GUESSED[any(rank.samples for rank in case.ranks.values())])
+    return replace(finding, severity=Severity.WARNING) if is_only_slow else finding
+
+
+def _placed(case: Case, finding: Finding) -> Finding:
+    return replace(
+        finding,
+        world=case.world.index,
+        whereabouts=machines.whereabouts(case, finding.culprits),
+        cause=describe.relative(case, finding.cause),
+        edits=tuple(replace(edit, file=describe.file(case, edit.file)) for edit in finding.edits),
+    )

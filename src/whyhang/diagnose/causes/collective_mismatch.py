@@ -15,9 +15,9 @@ all ranks what rank 0 has decided.
 
 import ast
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.pairing import Slot, wire
+from whyhang.diagnose.pairing.slots import Slot, wire
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import user_frame
 from whyhang.model.events import Event
@@ -25,6 +25,7 @@ from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
+from whyhang.source.locate import locate
 from whyhang.source.origins import Aspect, Trail, trace, trace_branch
 
 KIND = Kind.COLLECTIVE_MISMATCH
@@ -46,16 +47,16 @@ _FIXES = {
 }
 
 
-def find(job: Case) -> Finding | None:
-    slot = job.mismatch
-    if slot is None or (job.world.witness is Witness.STACKS and _may_be_apart(job, slot)):
+def find(case: Case) -> Finding | None:
+    slot = case.mismatch
+    if slot is None or (case.world.witness is Witness.STACKS and _may_be_apart(case, slot)):
         return None
     if not slot.is_mismatch:
-        return _forgotten(slot) if slot.follows_mismatch else _swapped(job, slot)
+        return _forgotten(slot) if slot.follows_mismatch else _swapped(case, slot)
     calls = slot.calls
     groups = sorted(
         describe.by_behaviour(calls, lambda rank: wire(calls[rank])),
-        key=lambda ranks: (len(ranks), not _is_under_a_test(job, slot.events[ranks[0]])),
+        key=lambda ranks: (len(ranks), not _is_under_a_test(case, slot.events[ranks[0]])),
     )
     odd, usual, aspect = slot.events[groups[0][0]], slot.events[groups[-1][0]], _aspect(slot)
     summary = (
@@ -66,28 +67,34 @@ def find(job: Case) -> Finding | None:
         summary = (
             f"the split sizes that {words.ranks(calls)} passed to all_to_all do not fit each other"
         )
-    subject, trail = _origin(job, odd, aspect)
+    subject, trail = _origin(case, odd, aspect)
     fix = _SORT if trail and trail.origin is Origin.SET_ORDER else _FIXES[aspect]
     return _finding(
-        job, slot, groups, summary, fix, f"the {aspect} differs", describe.why(job, subject, trail)
+        case,
+        slot,
+        groups,
+        summary,
+        fix,
+        f"the {aspect} differs",
+        describe.why(case, subject, trail),
     )
 
 
-def _is_under_a_test(job: Case, event: Event) -> bool:
+def _is_under_a_test(case: Case, event: Event) -> bool:
     """Of two calls that as many ranks make, one that was chosen by rank is the likelier fault."""
     return any(
-        branch.role is Role.TEST and trace_branch(job.project, branch, point.function)
-        for point in job.locate(event.stack)
+        branch.role is Role.TEST and trace_branch(case.project, branch, point.function)
+        for point in locate(case.project, event.stack)
         for branch, _ in point.function.flow.guards(point.node)
     )
 
 
-def _may_be_apart(job: Case, slot: Slot) -> bool:
+def _may_be_apart(case: Case, slot: Slot) -> bool:
     """Stacks do not show the group, and ranks that nothing is known of may be what all wait for."""
-    return job.world.is_excerpt or len(slot.events) < job.world.size
+    return case.world.is_excerpt or len(slot.events) < case.world.size
 
 
-def _swapped(job: Case, slot: Slot) -> Finding:
+def _swapped(case: Case, slot: Slot) -> Finding:
     groups = sorted(
         describe.by_behaviour(slot.events, lambda n: user_frame(slot.events[n].stack)), key=len
     )
@@ -95,20 +102,20 @@ def _swapped(job: Case, slot: Slot) -> Finding:
         f"{words.ranks(groups[0])} made the same {slot.calls[groups[0][0]].op} calls as "
         f"{words.ranks(groups[-1])} in another order, so different quantities were added up"
     )
-    return _finding(job, slot, groups, summary, _FIXES["operation"], "", "")
+    return _finding(case, slot, groups, summary, _FIXES["operation"], "", "")
 
 
 def _finding(
-    job: Case, slot: Slot, groups: list[list[int]], summary: str, fix: str, label: str, why: str
+    case: Case, slot: Slot, groups: list[list[int]], summary: str, fix: str, label: str, why: str
 ) -> Finding:
     odd, usual = slot.events[groups[0][0]], slot.events[groups[-1][0]]
-    span, other_span = describe.span_of(job, odd.stack), describe.span_of(job, usual.stack)
+    span, other_span = describe.span_of(case, odd.stack), describe.span_of(case, usual.stack)
     excerpts = describe.excerpt(
-        job, span, label if span == other_span else f"called by {words.ranks(groups[0])}"
+        case, span, label if span == other_span else f"called by {words.ranks(groups[0])}"
     )
     if span != other_span:
         excerpts += describe.excerpt(
-            job, other_span, f"paired with this, on {words.ranks(groups[-1])}"
+            case, other_span, f"paired with this, on {words.ranks(groups[-1])}"
         )
     culprits = describe.odd_ones_out(groups)
     return Finding(
@@ -118,18 +125,18 @@ def _finding(
         summary=summary,
         fix=fix,
         evidence=Evidence(
-            excerpts, describe.table(job, culprits), why, describe.callers_note(job, odd.stack)
+            excerpts, describe.table(case, culprits), why, describe.callers_note(case, odd.stack)
         ),
     )
 
 
-def _origin(job: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
+def _origin(case: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
     """Why the call can differ: the order of a loop around it, or the argument that does."""
-    path = job.locate(event.stack)
+    path = locate(case.project, event.stack)
     for point in reversed(path):
         for branch, _ in point.function.flow.guards(point.node):
             trail = (
-                trace(job.project, branch.test, point.function)
+                trace(case.project, branch.test, point.function)
                 if branch.test and branch.role is Role.LOOP
                 else None
             )
@@ -148,7 +155,7 @@ def _origin(job: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
     )
     asked = (given[:2], Aspect.SIZE) if aspect == "size" else (given[1:], Aspect.VALUE)
     trails = (
-        trace(job.project, argument, path[-1].function, asked[1], callers) for argument in asked[0]
+        trace(case.project, argument, path[-1].function, asked[1], callers) for argument in asked[0]
     )
     return f"the {aspect}", next(filter(None, trails), None)
 

@@ -19,8 +19,8 @@ timeout shows: the worker's.
 ```
 """
 
-from whyhang.diagnose import describe, holdup
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe, holdup
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Act
@@ -32,27 +32,29 @@ _LOADER = "torch/utils/data/dataloader.py"
 _WORKER = "torch/utils/data/_utils/worker.py"
 
 
-def find(job: Case) -> Finding | None:
+def find(case: Case) -> Finding | None:
     waiting = [
-        number for number in job.holdups if job.is_stalled and _waits_for_workers(job, number)
+        number
+        for number in case.graph.holdups
+        if case.members.is_stalled and _waits_for_workers(case, number)
     ]
     if not waiting:
         return None
     busy = [
         (worker, thread)
         for number in waiting
-        for worker in job.descendants(number)
+        for worker in case.members.descendants(number)
         if (thread := _at_work(worker))
     ]
-    subject = words.ranks(waiting) + describe.while_others_wait(job, waiting).replace(
+    subject = words.ranks(waiting) + describe.while_others_wait(case, waiting).replace(
         " while", ", while", 1
     )
     if not busy:
-        return _without_a_worker(job, waiting, subject)
+        return _without_a_worker(case, waiting, subject)
     worker, thread = busy[0]
-    frame, span = user_frame(thread.stack), describe.span_of(job, thread.stack)
+    frame, span = user_frame(thread.stack), describe.span_of(case, thread.stack)
     assert frame is not None
-    lead = holdup.lead(job, worker, thread)
+    lead = holdup.lead(case, worker, thread)
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN if thread.activity is Activity.DISK else Blame.CODE,
@@ -62,21 +64,23 @@ def find(job: Case) -> Finding | None:
         fix=f"{lead.fix}. With `DataLoader(..., timeout=60)`, a stuck worker raises an error",
         edits=lead.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, holdup.doing(worker, thread)) + lead.excerpts,
-            table=describe.table(job, waiting),
+            excerpts=describe.excerpt(case, span, holdup.doing(worker, thread)) + lead.excerpts,
+            table=describe.table(case, waiting),
             why=lead.why,
             notes=(
-                f"worker {worker.pid} got there through {describe.callers(job, thread.stack)}",
+                f"worker {worker.pid} got there through {describe.callers(case, thread.stack)}",
                 *_sample(thread),
             ),
         ),
     )
 
 
-def _waits_for_workers(job: Case, number: int) -> bool:
-    thread = job.working_thread(number)
+def _waits_for_workers(case: Case, number: int) -> bool:
+    thread = case.members.working_thread(number)
     is_waiting = thread is not None and passes_through(thread.stack, _LOADER, "_get_data")
-    is_open = job.open_event(number, Act.BATCH) is not None or not job.world.witness.has_history
+    is_open = (
+        case.members.open_event(number, Act.BATCH) is not None or not case.world.witness.has_history
+    )
     return is_waiting and is_open
 
 
@@ -97,11 +101,11 @@ def _sample(thread: Thread) -> tuple[str, ...]:
     return (f"it is loading sample {index}",) if index else ()
 
 
-def _without_a_worker(job: Case, waiting: list[int], subject: str) -> Finding:
-    thread = job.working_thread(waiting[0])
-    span = describe.span_of(job, thread.stack) if thread else None
+def _without_a_worker(case: Case, waiting: list[int], subject: str) -> Finding:
+    thread = case.members.working_thread(waiting[0])
+    span = describe.span_of(case, thread.stack) if thread else None
     lead = "no worker is in your code, so one has died or lost its batch"
-    if not job.world.witness.has_history and not job.descendants(waiting[0]):
+    if not case.world.witness.has_history and not case.members.descendants(waiting[0]):
         lead = "look at the workers' stacks too, as `whyhang attach` and `py-spy dump -s` do"
     return Finding(
         kind=KIND,
@@ -112,6 +116,6 @@ def _without_a_worker(job: Case, waiting: list[int], subject: str) -> Finding:
         fix=f"{lead}. Check the space in /dev/shm, and run once with `num_workers=0` to see any "
         "error in the open",
         evidence=Evidence(
-            describe.excerpt(job, span, "waits for a batch"), describe.table(job, waiting)
+            describe.excerpt(case, span, "waits for a batch"), describe.table(case, waiting)
         ),
     )

@@ -10,8 +10,8 @@ refuses the duplicate, or builds a second communicator that the other ranks neve
 ```
 """
 
-from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe, machines
 from whyhang.model import words
 from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
@@ -24,38 +24,38 @@ FIX = (
 )
 
 
-def find(job: Case) -> Finding | None:
-    latest = {number: events[-1] for number in job.ranks if (events := _on_gpu(job, number))}
-    if not job.in_trouble or not latest:
+def find(case: Case) -> Finding | None:
+    latest = {number: events[-1] for number in case.ranks if (events := _on_gpu(case, number))}
+    if not case.members.in_trouble or not latest:
         return None
     strays = {
         n: event
         for n, event in latest.items()
-        if n in job.waits and _device(event) != _device(_on_gpu(job, n)[0])
+        if n in case.waits and _device(event) != _device(_on_gpu(case, n)[0])
     }
     if strays:
         number, event = next(iter(strays.items()))
         return _finding(
-            job,
+            case,
             strays,
             (
                 f"rank {number} made a call on {_device(event)}, though its earlier ones were on "
-                f"{_device(_on_gpu(job, number)[0])}"
+                f"{_device(_on_gpu(case, number)[0])}"
             ),
         )
     for sharing in describe.by_behaviour(
-        latest, lambda n: _gpu(job.ranks[n].process, _device(latest[n]))
+        latest, lambda n: _gpu(case.ranks[n].process, _device(latest[n]))
     ):
-        if len(sharing) > 1 and not _may_share(job.ranks[sharing[0]].process):
+        if len(sharing) > 1 and not _may_share(case.ranks[sharing[0]].process):
             summary = f"{words.ranks(sharing)} all use {_device(latest[sharing[0]])} of one machine"
-            return _finding(job, {number: latest[number] for number in sharing}, summary)
+            return _finding(case, {number: latest[number] for number in sharing}, summary)
     return None
 
 
-def _on_gpu(job: Case, number: int) -> list[Event]:
+def _on_gpu(case: Case, number: int) -> list[Event]:
     calls = (
         event
-        for event in job.ranks[number].events
+        for event in case.ranks[number].events
         if event.call and event.call.lane.backend == "nccl"
     )
     return [event for event in calls if _device(event).partition(":")[2].isdecimal()]
@@ -78,9 +78,9 @@ def _may_share(process: Process) -> bool:
     )
 
 
-def _finding(job: Case, calls: dict[int, Event], summary: str) -> Finding:
+def _finding(case: Case, calls: dict[int, Event], summary: str) -> Finding:
     event = next(iter(calls.values()))
-    span = describe.span_of(job, event.stack)
+    span = describe.span_of(case, event.stack)
     return Finding(
         kind=KIND,
         culprits=tuple(calls),
@@ -88,6 +88,6 @@ def _finding(job: Case, calls: dict[int, Event], summary: str) -> Finding:
         summary=summary,
         fix=FIX,
         evidence=Evidence(
-            describe.excerpt(job, span, f"runs on {_device(event)}"), describe.table(job, calls)
+            describe.excerpt(case, span, f"runs on {_device(event)}"), describe.table(case, calls)
         ),
     )

@@ -12,9 +12,8 @@ in `.item()` or `synchronize()`, with every collective before that complete.
 ```
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Stack, passes_through
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -25,18 +24,22 @@ _LEFT_BEHIND = "all members issued that call, and others have finished it"
 _READS_DEVICE = ("item()", "cpu()", "tolist()", "synchronize()", "synchronize(...)")
 
 
-def find(job: Case) -> Finding | None:
-    if not job.is_stalled:
+def find(case: Case) -> Finding | None:
+    if not case.members.is_stalled:
         return None
-    behind = {number: event.stack for number, event in job.left_behind.items()}
+    behind = {number: event.stack for number, event in case.graph.left_behind.items()}
     stalled = (
         behind
-        or _never_started(job)
-        or {n: s for n in job.holdups if n in job.needed and (s := waits_for_device(job, n))}
+        or _never_started(case)
+        or {
+            n: s
+            for n in case.graph.holdups
+            if n in case.graph.needed and (s := waits_for_device(case, n))
+        }
     )
     if not stalled:
         return None
-    span = describe.span_of(job, next(iter(stalled.values())))
+    span = describe.span_of(case, next(iter(stalled.values())))
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN,
@@ -44,7 +47,7 @@ def find(job: Case) -> Finding | None:
         cause=span,
         summary=(
             f"the GPU of {words.ranks(stalled)} does not get through its "
-            f"work{describe.while_others_wait(job, stalled)}"
+            f"work{describe.while_others_wait(case, stalled)}"
         ),
         fix=(
             "an earlier kernel does not return: suspect custom operators first. Run with "
@@ -52,39 +55,39 @@ def find(job: Case) -> Finding | None:
             "look for Xid errors in `dmesg`"
         ),
         evidence=Evidence(
-            describe.excerpt(job, span, "the GPU has not got this far"),
-            describe.table(job, stalled),
+            describe.excerpt(case, span, "the GPU has not got this far"),
+            describe.table(case, stalled),
             why=_LEFT_BEHIND if behind else "",
         ),
     )
 
 
-def _never_started(job: Case) -> dict[int, Stack]:
+def _never_started(case: Case) -> dict[int, Stack]:
     """All ranks wait in one call, which the others' GPUs have started."""
-    if len(job.waits) < len(job.ranks) or any(wait.needs for wait in job.waits.values()):
+    if len(case.waits) < len(case.ranks) or any(wait.needs for wait in case.waits.values()):
         return {}
     queues = {
-        number: job.ranks[number].queues.get(wait.call.lane) for number, wait in job.waits.items()
+        number: case.ranks[number].queues.get(wait.call.lane) for number, wait in case.waits.items()
     }
     started = {
         number for number, queue in queues.items() if queue and queue.started > queue.completed
     }
     return {
-        n: job.waits[n].event.stack
+        n: case.waits[n].event.stack
         for n, queue in queues.items()
         if queue and started and n not in started
     }
 
 
-def waits_for_device(job: Job, number: int) -> Stack:
-    thread = job.working_thread(number)
-    uses_device = any(not lane.blocks_host for lane in job.ranks[number].counts)
+def waits_for_device(case: Case, number: int) -> Stack:
+    thread = case.members.working_thread(number)
+    uses_device = any(not lane.blocks_host for lane in case.ranks[number].counts)
     if not (thread and thread.still and uses_device):
         return ()
     in_driver = thread.native_library.startswith("libcuda") or passes_through(
         thread.stack[-1:], "torch/cuda/", "synchronize"
     )
-    reads = thread.activity is Activity.RUNNING and describe.code(job, thread.stack).endswith(
+    reads = thread.activity is Activity.RUNNING and describe.code(case, thread.stack).endswith(
         _READS_DEVICE
     )
     return thread.stack if in_driver or reads else ()

@@ -20,11 +20,11 @@ With [`whyhang.sync`](../sync.md), decide by `sync.any(score < 0.5)` or by a `sy
 import ast
 import itertools
 
-from whyhang.diagnose import agreement, describe, frameworks, sides
-from whyhang.diagnose.agreement import Dialect, Remedy
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.fork import Deed, Fork
-from whyhang.diagnose.parting import Parting
+from whyhang.diagnose.parting.fork import Deed, Fork
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.phrases import agreement, describe, frameworks, sides
+from whyhang.diagnose.phrases.agreement import Dialect, Remedy
 from whyhang.model import words
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.source import edits
@@ -35,33 +35,33 @@ from whyhang.source.origins import Hop
 KIND = Kind.DIVERGENT_BRANCH
 
 
-def find(job: Case) -> Finding | None:
-    parting = job.parting
+def find(case: Case) -> Finding | None:
+    parting = case.parting
     if parting is None or parting.fork.deed is Deed.CAUGHT or parting.fork.empty_next:
         return None
     if parting.fork.deed is Deed.RAN_OUT:
-        return _filled_under_a_branch(job, parting)
-    if parting.fork.deed is Deed.OTHER_CALL and not _is_accidental(job, parting):
+        return _filled_under_a_branch(case, parting)
+    if parting.fork.deed is Deed.OTHER_CALL and not _is_accidental(case, parting):
         return None
-    return _at_the_branch(job, parting)
+    return _at_the_branch(case, parting)
 
 
-def _is_accidental(job: Case, parting: Parting) -> bool:
+def _is_accidental(case: Case, parting: Parting) -> bool:
     """Ranks are often meant to call from different lines, and then the calls are what is wrong."""
     trail = parting.fork.trail
-    return job.mismatch is not None and trail is not None and trail.origin is not Origin.RANK
+    return case.mismatch is not None and trail is not None and trail.origin is not Origin.RANK
 
 
-def _at_the_branch(job: Case, parting: Parting) -> Finding:
+def _at_the_branch(case: Case, parting: Parting) -> Finding:
     fork = parting.fork
     point, module = fork.point, fork.point.function.module
     assert point.node.test is not None
     edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
     span = module.span(point.node.test)
     label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
-    values = sides.value_rows(job, point, fork.trail, edges)
+    values = sides.value_rows(case, point, fork.trail, edges)
     reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
-    remedy = _remedy(job, parting)
+    remedy = _remedy(case, parting)
     guess = () if fork.seen else (sides.INFERRED,)
     return Finding(
         kind=KIND,
@@ -69,32 +69,32 @@ def _at_the_branch(job: Case, parting: Parting) -> Finding:
         if fork.deed is not Deed.OTHER_CALL
         else describe.odd_ones_out([list(parting.culprits), list(parting.others)]),
         cause=span,
-        summary=_summary(job, parting),
+        summary=_summary(case, parting),
         fix=remedy.text,
         edits=remedy.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, label, below=reach if 0 < reach <= 4 else 1),
-            table=sides.table(job, parting, values),
-            why=describe.why(job, "the test", fork.trail),
-            notes=(*sides.slip_note(job, parting), *guess, *([sides.LATER] if values else [])),
+            excerpts=describe.excerpt(case, span, label, below=reach if 0 < reach <= 4 else 1),
+            table=sides.table(case, parting, values),
+            why=describe.why(case, "the test", fork.trail),
+            notes=(*sides.slip_note(case, parting), *guess, *([sides.LATER] if values else [])),
         ),
     )
 
 
-def _summary(job: Case, parting: Parting) -> str:
+def _summary(case: Case, parting: Parting) -> str:
     fork = parting.fork
     culprits, others = words.ranks(parting.culprits), words.ranks(parting.others)
     if fork.deed is Deed.LEFT_LOOP:
         return f"{culprits} left {_loop_name(fork)} while {others} kept going"
     if fork.deed is Deed.EXTRA_CALL:
         return (
-            f"only {culprits} got to {describe.next_call(job, fork.culprit)}, which needs "
+            f"only {culprits} got to {describe.next_call(case, fork.culprit)}, which needs "
             f"{others} too"
         )
     if fork.deed is Deed.NO_GRADIENTS:
         return f"backward averaged the gradients on {others}, but not on {culprits}"
     if fork.deed is Deed.SKIPPED:
-        return f"{culprits} skipped {describe.next_call(job, fork.other)}, which {others} ran"
+        return f"{culprits} skipped {describe.next_call(case, fork.other)}, which {others} ran"
     return f"{culprits} and {others} took different branches, whose collectives do not pair"
 
 
@@ -115,21 +115,21 @@ def _loop_name(fork: Fork) -> str:
     return f"the loop at line {loop.lineno}"
 
 
-def _remedy(job: Case, parting: Parting) -> Remedy:
+def _remedy(case: Case, parting: Parting) -> Remedy:
     if parting.fork.deed is Deed.EXTRA_CALL:
-        return _move_out(job, parting)
+        return _move_out(case, parting)
     if parting.fork.deed is Deed.NO_GRADIENTS:
         return Remedy(
             "enter `no_sync` in the same steps on every rank, and let every loss depend on the "
             "model: where a rank has nothing to learn from, use `output.sum() * 0`, not a constant"
         )
-    return agreement.agree(job, parting.fork)
+    return agreement.agree(case, parting.fork)
 
 
-def _move_out(job: Case, parting: Parting) -> Remedy:
+def _move_out(case: Case, parting: Parting) -> Remedy:
     fork = parting.fork
-    call = describe.next_call(job, fork.culprit)
-    wait = job.waits.get(parting.culprits[0])
+    call = describe.next_call(case, fork.culprit)
+    wait = case.waits.get(parting.culprits[0])
     if wait and describe.purpose(wait.event.stack) in ("buffers", "DDP's forward"):
         return Remedy(
             "DDP's forward communicates, so to run the model on one rank, call the module inside "
@@ -140,7 +140,7 @@ def _move_out(job: Case, parting: Parting) -> Remedy:
             "call `new_group` on every rank, outside this test, and name its members with "
             "`ranks=[...]`"
         )
-    framework = frameworks.in_use(job)
+    framework = frameworks.in_use(case)
     return Remedy(
         (
             f"every rank has to get to {call}. Move that out from under this test, and leave "
@@ -150,7 +150,7 @@ def _move_out(job: Case, parting: Parting) -> Remedy:
     )
 
 
-def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
+def _filled_under_a_branch(case: Case, parting: Parting) -> Finding | None:
     """The loop that ended early runs over a list or a dict to which an `if` adds."""
     fork = parting.fork
     hops = fork.trail.hops if fork.trail else ()
@@ -163,9 +163,11 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
     loop, name = fork.point, made.function.module.quote(made.syntax)
     assert loop.node.test is not None
     span = guard.function.module.span(guard.syntax)
-    call = describe.next_call(job, fork.other)
-    values = sides.value_rows(job, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others})
-    remedy = _fill_always(job, made, guard.branch.syntax)
+    call = describe.next_call(case, fork.other)
+    values = sides.value_rows(
+        case, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others}
+    )
+    remedy = _fill_always(case, made, guard.branch.syntax)
     trail = fork.trail and fork.trail.after(guard)
     culprits, summary = parting.culprits, f"{words.ranks(parting.culprits)} ran {call} less often"
     others = words.ranks(parting.others)
@@ -188,21 +190,21 @@ def _filled_under_a_branch(job: Case, parting: Parting) -> Finding | None:
         fix=remedy.text,
         edits=remedy.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, f"decides what goes into `{name}`", below=1)
+            excerpts=describe.excerpt(case, span, f"decides what goes into `{name}`", below=1)
             + describe.excerpt(
-                job,
+                case,
                 loop.function.module.span(loop.node.test),
                 "one collective for each item",
                 below=1,
             ),
-            table=sides.table(job, parting, values),
-            why=describe.why(job, "the test", trail),
-            notes=(*sides.slip_note(job, parting), "the `if` is inferred from the source"),
+            table=sides.table(case, parting, values),
+            why=describe.why(case, "the test", trail),
+            notes=(*sides.slip_note(case, parting), "the `if` is inferred from the source"),
         ),
     )
 
 
-def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
+def _fill_always(case: Case, made: Hop, branch: ast.If) -> Remedy:
     module = made.function.module
     key = made.definition.key if made.definition else None
     text = f"give `{module.quote(made.syntax)}` the same items on every rank"
@@ -215,7 +217,7 @@ def _fill_always(job: Case, made: Hop, branch: ast.If) -> Remedy:
         or not edits.starts_line(module, branch)
     ):
         return Remedy(text)
-    dialect = Dialect.of(job, module)
+    dialect = Dialect.of(case, module)
     zero = (
         f"{module.quote(made.syntax)}[{module.quote(key)}] = "
         f"{dialect.torch}.zeros((){dialect.device})"

@@ -13,9 +13,9 @@ child. One that nobody has told to stop keeps the process, and so the job, alive
 ```
 """
 
-from whyhang.diagnose import describe, holdup
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.waits import has_left
+from whyhang.diagnose.membership.ranks import has_left
+from whyhang.diagnose.phrases import describe, holdup
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Act
@@ -27,27 +27,27 @@ _ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
 _DEEP = 100  # a deeper stack may have lost its outer end
 
 
-def find(job: Case) -> Finding | None:
-    if not job.is_stalled:
+def find(case: Case) -> Finding | None:
+    if not case.members.is_stalled:
         return None
     lingering = {
-        number: job.ranks[number].process
-        for number in job.holdups
-        if _is_exiting(job.ranks[number].process)
+        number: case.ranks[number].process
+        for number in case.graph.holdups
+        if _is_exiting(case.ranks[number].process)
     }
-    if handling := [number for number in job.holdups if _runs_an_exit_handler(job, number)]:
-        return _in_a_handler(job, handling)
+    if handling := [number for number in case.graph.holdups if _runs_an_exit_handler(case, number)]:
+        return _in_a_handler(case, handling)
     if lingering:
         return _finding(
-            job,
+            case,
             words.ranks_do(lingering, "has", "have"),
             tuple(lingering),
             next(iter(lingering.values())),
         )
-    for process in job.snapshot.others if not job.ranks else ():
+    for process in case.snapshot.others if not case.ranks else ():
         if _is_exiting(process):
-            return _finding(job, f"process {process.pid} has", (), process)
-    return _in_teardown(job)
+            return _finding(case, f"process {process.pid} has", (), process)
+    return _in_teardown(case)
 
 
 def _is_exiting(process: Process) -> bool:
@@ -65,19 +65,19 @@ def _is_exiting(process: Process) -> bool:
     )
 
 
-def _runs_an_exit_handler(job: Case, number: int) -> bool:
+def _runs_an_exit_handler(case: Case, number: int) -> bool:
     """Nothing calls the outermost function of its main thread."""
-    process = job.ranks[number].process
+    process = case.ranks[number].process
     stack = process.main_thread.stack if process.main_thread and process.answered else ()
     is_whole = process.fork is None and 0 < len(stack) < _DEEP and not _is_exiting(process)
     return is_whole and stack[0].function not in _ENTRIES
 
 
-def _in_a_handler(job: Case, culprits: list[int]) -> Finding:
-    process = job.ranks[culprits[0]].process
+def _in_a_handler(case: Case, culprits: list[int]) -> Finding:
+    process = case.ranks[culprits[0]].process
     thread = process.main_thread
     assert thread is not None
-    span, lead = describe.span_of(job, thread.stack), holdup.lead(job, process, thread)
+    span, lead = describe.span_of(case, thread.stack), holdup.lead(case, process, thread)
     return Finding(
         kind=KIND,
         culprits=tuple(culprits),
@@ -86,18 +86,18 @@ def _in_a_handler(job: Case, culprits: list[int]) -> Finding:
         f"`{thread.stack[0].function}` does not return",
         fix=lead.fix,
         evidence=Evidence(
-            describe.excerpt(job, span, holdup.doing(process, thread)) + lead.excerpts,
-            describe.table(job, culprits),
+            describe.excerpt(case, span, holdup.doing(process, thread)) + lead.excerpts,
+            describe.table(case, culprits),
             lead.why,
         ),
     )
 
 
-def _holder(job: Case, process: Process) -> tuple[str, Process, Thread] | None:
+def _holder(case: Case, process: Process) -> tuple[str, Process, Thread] | None:
     threads = [thread for thread in process.threads if not thread.is_main and not thread.daemon]
     for thread in sorted(threads, key=lambda thread: user_frame(thread.stack) is None):
         return f"its thread `{thread.name}`", process, thread
-    for child in job.snapshot.others:
+    for child in case.snapshot.others:
         if (
             child.is_child_of(process)
             and child.alive
@@ -113,13 +113,13 @@ def _holder(job: Case, process: Process) -> tuple[str, Process, Thread] | None:
     return ("a multiprocessing queue that nobody reads", process, feeders[0]) if feeders else None
 
 
-def _joining_parent(job: Case, process: Process) -> Thread | None:
-    parents = (each.main_thread for each in job.snapshot.others if process.is_child_of(each))
+def _joining_parent(case: Case, process: Process) -> Thread | None:
+    parents = (each.main_thread for each in case.snapshot.others if process.is_child_of(each))
     return next((t for t in parents if t and passes_through(t.stack, "multiprocessing/")), None)
 
 
-def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Process) -> Finding:
-    holder = _holder(job, process)
+def _finding(case: Case, subject: str, culprits: tuple[int, ...], process: Process) -> Finding:
+    holder = _holder(case, process)
     if holder is None:
         return Finding(
             kind=KIND,
@@ -131,9 +131,9 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
             ),
         )
     name, owner, thread = holder
-    span, label = describe.span_of(job, thread.stack), f"still {holdup.doing(owner, thread)}"
-    if span is None and (joining := _joining_parent(job, process)):
-        span, label = describe.span_of(job, joining.stack), "waits for that exit"
+    span, label = describe.span_of(case, thread.stack), f"still {holdup.doing(owner, thread)}"
+    if span is None and (joining := _joining_parent(case, process)):
+        span, label = describe.span_of(case, joining.stack), "waits for that exit"
     fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"
     if "queue" in name and thread.daemon:
         fix = (
@@ -151,9 +151,9 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
         ),
         fix=fix,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, label)
+            excerpts=describe.excerpt(case, span, label)
             + (
-                describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}")
+                describe.excerpt(case, describe.span_of(case, error.stack), f"raised {error.type}")
                 if error
                 else ()
             ),
@@ -162,21 +162,23 @@ def _finding(job: Case, subject: str, culprits: tuple[int, ...], process: Proces
     )
 
 
-def _in_teardown(job: Case) -> Finding | None:
+def _in_teardown(case: Case) -> Finding | None:
     """Every rank has left the group, and one is blocked in torch's own clean-up."""
-    if not job.ranks or not all(
-        has_left(rank) or not rank.process.alive for rank in job.ranks.values()
+    if not case.ranks or not all(
+        has_left(rank) or not rank.process.alive for rank in case.ranks.values()
     ):
         return None
     stuck = [
-        number for number, rank in job.ranks.items()
-        if rank.process.alive and (rank.process.keeps_gil or job.open_event(number, Act.DESTROY))
-    ]  # fmt: skip
+        number
+        for number, rank in case.ranks.items()
+        if rank.process.alive
+        and (rank.process.keeps_gil or case.members.open_event(number, Act.DESTROY))
+    ]
     if not stuck:
         return None
-    thread = job.working_thread(stuck[0])
+    thread = case.members.working_thread(stuck[0])
     span = describe.span_of(
-        job, thread.stack if thread and thread.stack else job.ranks[stuck[0]].events[-1].stack
+        case, thread.stack if thread and thread.stack else case.ranks[stuck[0]].events[-1].stack
     )
     return Finding(
         kind=KIND,
@@ -191,5 +193,5 @@ def _in_teardown(job: Case) -> Finding | None:
             "wait for every asynchronous call, then `del` the DDP model and call "
             "`dist.barrier()` before `destroy_process_group()`"
         ),
-        evidence=Evidence(describe.excerpt(job, span, "does not return")),
+        evidence=Evidence(describe.excerpt(case, span, "does not return")),
     )

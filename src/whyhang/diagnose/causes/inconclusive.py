@@ -3,10 +3,10 @@
 `rank-missing` names the ranks that the others wait for; `inconclusive` cannot even do that.
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
-from whyhang.model.finding import Blame, Evidence, Finding, Kind
+from whyhang.model.finding import Blame, Evidence, Finding, Kind, Severity
 from whyhang.model.snapshot import Witness
 
 KIND = Kind.INCONCLUSIVE
@@ -23,42 +23,52 @@ _COLLECT = {
     "(TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1); or, while it hangs, run "
     f"`whyhang attach`; or {_RUN_AGAIN}",
 }
+NOTHING_TO_GO_BY = Finding(
+    kind=Kind.INCONCLUSIVE,
+    severity=Severity.WARNING,
+    blame=Blame.UNKNOWN,
+    summary=(
+        "the log shows neither a timeout nor the job's end, so it cannot tell whether the job hung"
+    ),
+    fix="if it hangs now, run `whyhang attach` on its machine. Otherwise pass every rank's stderr, "
+    "to its very end, or put `whyhang run --` before the job's command next time",
+)
 
 
-def find(job: Case) -> Finding | None:
-    if not job.is_stalled:
+def find(case: Case) -> Finding | None:
+    if not case.members.is_stalled:
         return None
-    known = [number for number in job.roots if number in job.ranks]
-    if missing := known or ([] if job.world.is_excerpt else job.roots):
-        return _missing(job, missing)
-    fix = _COLLECT[job.world.witness]
-    if job.world.witness.has_history and job.waits and len(job.waits) == len(job.ranks):
+    known = [number for number in case.graph.roots if number in case.ranks]
+    if missing := known or ([] if case.world.is_excerpt else case.graph.roots):
+        return _missing(case, missing)
+    fix = _COLLECT[case.world.witness]
+    if case.world.witness.has_history and case.waits and len(case.waits) == len(case.ranks):
         fix = "the calls agree, so look at the network and the devices: run `whyhang doctor`"
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN,
-        summary=_what_is_known(job),
+        summary=_what_is_known(case),
         fix=fix,
-        evidence=Evidence(table=describe.table(job)),
+        evidence=Evidence(table=describe.table(case)),
     )
 
 
-def _what_is_known(job: Case) -> str:
-    if not job.waits:
+def _what_is_known(case: Case) -> str:
+    if not case.waits:
         return "the job made no progress, and the evidence does not show why"
-    calls = words.listed(sorted({wait.call.op for wait in job.waits.values()}))
-    waiting = f"{words.ranks_do(job.waits, 'waits')} in {calls}"
-    if job.world.is_excerpt:
+    calls = words.listed(sorted({wait.call.op for wait in case.waits.values()}))
+    waiting = f"{words.ranks_do(case.waits, 'waits')} in {calls}"
+    if case.world.is_excerpt:
         return f"{waiting}, but too many ranks are left out of the evidence to blame one"
     return f"{waiting}, and nothing singles out one rank"
 
 
-def _missing(job: Case, missing: list[int]) -> Finding:
-    is_known, witness = missing[0] in job.ranks, job.world.witness
-    awaited = (wait for wait in job.waits.values() if missing[0] in wait.needs)
+def _missing(case: Case, missing: list[int]) -> Finding:
+    is_known, witness = missing[0] in case.ranks, case.world.witness
+    awaited = (wait for wait in case.waits.values() if missing[0] in wait.needs)
     call = min(awaited, key=lambda wait: (wait.call.lane.is_pairwise, wait.event.time)).call
-    events = job.ranks[missing[0]].events if is_known else ()
-    span = describe.span_of(job, events[-1].stack) if events else None
+    events = case.ranks[missing[0]].events if is_known else ()
+    span = describe.span_of(case, events[-1].stack) if events else None
     fix = f"find out what {words.ranks(missing)} did instead: {_COLLECT[witness]}"
     if not is_known and witness is Witness.PROBE:
         fix = (
@@ -75,11 +85,11 @@ def _missing(job: Case, missing: list[int]) -> Finding:
         cause=span,
         summary=f"{words.ranks(missing)} never came to {call.op}"
         + (f" ({call.label})" if call.label else "")
-        + describe.while_others_wait(job, missing).partition(" in ")[0],
+        + describe.while_others_wait(case, missing).partition(" in ")[0],
         fix=fix,
         evidence=Evidence(
-            describe.excerpt(job, span, "the last that is known of it"),
-            describe.table(job, missing),
+            describe.excerpt(case, span, "the last that is known of it"),
+            describe.table(case, missing),
             why,
         ),
     )

@@ -11,10 +11,10 @@
 
 from collections.abc import Callable
 
-from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.rendezvous import launchers_waiting
-from whyhang.diagnose.waits import is_forming
+from whyhang.diagnose.membership.ranks import is_forming
+from whyhang.diagnose.phrases import describe, machines
 from whyhang.model import launch, words
 from whyhang.model.code import passes_through
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -25,23 +25,23 @@ _MEETING = ("torch/distributed/rendezvous.py", "torch/distributed/elastic/rendez
 _Fault = tuple[str, str]  # what is wrong, and the cure
 
 
-def find(job: Case) -> Finding | None:
-    forming = [(rank, rank.events[-1]) for rank in job.world.ranks if is_forming(rank)]
-    failed = [each for each in job.snapshot.others if not job.ranks and _failed_to_meet(each)]
-    processes = [rank.process for rank, _ in forming] or [*launchers_waiting(job), *failed]
-    if not job.in_trouble or not processes:
+def find(case: Case) -> Finding | None:
+    forming = [(rank, rank.events[-1]) for rank in case.world.ranks if is_forming(rank)]
+    failed = [each for each in case.snapshot.others if not case.ranks and _failed_to_meet(each)]
+    processes = [rank.process for rank, _ in forming] or [*launchers_waiting(case), *failed]
+    if not case.members.in_trouble or not processes:
         return None
-    faults = (check(job, process) for check in _CHECKS for process in processes)
+    faults = (check(case, process) for check in _CHECKS for process in processes)
     if (fault := next(filter(None, faults), None)) is None:
         return None
-    span = describe.span_of(job, forming[0][1].stack) if forming else None
+    span = describe.span_of(case, forming[0][1].stack) if forming else None
     return Finding(
         kind=KIND,
         blame=Blame.LAUNCH,
         cause=span,
         summary=fault[0],
         fix=fault[1],
-        evidence=Evidence(describe.excerpt(job, span, "the ranks meet here")),
+        evidence=Evidence(describe.excerpt(case, span, "the ranks meet here")),
     )
 
 
@@ -51,21 +51,21 @@ def _failed_to_meet(process: Process) -> bool:
     return is_own and any(error and passes_through(error.stack, place) for place in _MEETING)
 
 
-def _master(job: Case, process: Process) -> tuple[str, int]:
+def _master(case: Case, process: Process) -> tuple[str, int]:
     """A script may name the port itself, which the world's address then shows."""
     host, port = launch.master(process.settings)
-    named = job.world.address.removeprefix("port ")
+    named = case.world.address.removeprefix("port ")
     return host, int(named) if named.isdecimal() else port
 
 
-def _port_in_use(job: Case, process: Process) -> _Fault | None:
-    port = _master(job, process)[1]
-    hosts = (host for host in job.snapshot.hosts if host.name == process.host)
-    first = job.ranks[0].process if 0 in job.ranks else None
-    listens = process is first or not (job.ranks or launch.number(process.settings, "--node-rank"))
+def _port_in_use(case: Case, process: Process) -> _Fault | None:
+    port = _master(case, process)[1]
+    hosts = (host for host in case.snapshot.hosts if host.name == process.host)
+    first = case.ranks[0].process if 0 in case.ranks else None
+    listens = process is first or not (case.ranks or launch.number(process.settings, "--node-rank"))
     if not (listens and _failed_to_meet(process) and any(port in h.taken_ports for h in hosts)):
         return None
-    setting = "set MASTER_PORT to" if job.ranks else "give torchrun a `--master-port` that is"
+    setting = "set MASTER_PORT to" if case.ranks else "give torchrun a `--master-port` that is"
     return (
         f"port {port} on {process.host} is in use by a process outside this job",
         f"{setting} a free one, or end that process if it is left from an earlier run of yours. "
@@ -73,12 +73,12 @@ def _port_in_use(job: Case, process: Process) -> _Fault | None:
     )
 
 
-def _never_opens(job: Case, process: Process) -> _Fault | None:
+def _never_opens(case: Case, process: Process) -> _Fault | None:
     link = next((link for link in process.dead_links if not link.was_open), None)
     if link is None:
         return None
-    hosts = {each.host for each, other in machines.dead_links(job) if other == link}
-    is_master = link.port == _master(job, process)[1]
+    hosts = {each.host for each, other in machines.dead_links(case) if other == link}
+    is_master = link.port == _master(case, process)[1]
     cure = (
         f"open port {link.port} on {link.address} in its firewall, or give the master an address "
         "that the nodes can reach"
@@ -94,23 +94,23 @@ def _never_opens(job: Case, process: Process) -> _Fault | None:
     )
 
 
-def _loopback_name(job: Case, process: Process) -> _Fault | None:
-    hosts = {host.name: host for host in job.snapshot.hosts}
-    settings, master = process.settings, _master(job, process)[0]
+def _loopback_name(case: Case, process: Process) -> _Fault | None:
+    hosts = {host.name: host for host in case.snapshot.hosts}
+    settings, master = process.settings, _master(case, process)[0]
     is_spread = len(hosts) > 1 or launch.number(settings, "--node-rank") > 0
     if not is_spread or process.host not in hosts:
         return None
     host = hosts[process.host]
     address = next(iter(host.addresses), "its real address")
     is_guest = launch.number(settings, "--node-rank") > 0 or (
-        0 in job.ranks and job.ranks[0].process.host != host.name
+        0 in case.ranks and case.ranks[0].process.host != host.name
     )
     if is_guest and master in host.loopback_names:
         return (
             f"{host.name} looks for the master at {master}, which there is the node itself",
             "give every node the IP address of the first one, as `--master-addr` or MASTER_ADDR",
         )
-    has_met = len(job.ranks) == job.world.size > 0
+    has_met = len(case.ranks) == case.world.size > 0
     named = [name for name in host.loopback_names if name != master or name == host.name]
     if has_met and named and "GLOO_SOCKET_IFNAME" not in settings:
         return (
@@ -122,12 +122,12 @@ def _loopback_name(job: Case, process: Process) -> _Fault | None:
     return None
 
 
-def _no_srun(job: Case, process: Process) -> _Fault | None:
+def _no_srun(case: Case, process: Process) -> _Fault | None:
     settings = process.settings
-    if "SLURM_JOB_ID" not in settings or "SLURM_STEP_ID" in settings or job.snapshot.hosts[1:]:
+    if "SLURM_JOB_ID" not in settings or "SLURM_STEP_ID" in settings or case.snapshot.hosts[1:]:
         return None
     wanted = (
-        job.world.size - len(job.ranks) if job.ranks else launch.number(settings, "--nnodes") - 1
+        case.world.size - len(case.ranks) if case.ranks else launch.number(settings, "--nnodes") - 1
     )
     tasks = max(launch.number(settings, name) for name in ("SLURM_NTASKS", "SLURM_NNODES"))
     if wanted < 1 or tasks < 2:
@@ -139,12 +139,12 @@ def _no_srun(job: Case, process: Process) -> _Fault | None:
     )
 
 
-def _stray_node_rank(job: Case, process: Process) -> _Fault | None:
+def _stray_node_rank(case: Case, process: Process) -> _Fault | None:
     node = launch.number(process.settings, "NODE_RANK")
-    if not node or 0 in job.ranks or not job.ranks or job.snapshot.hosts[1:]:
+    if not node or 0 in case.ranks or not case.ranks or case.snapshot.hosts[1:]:
         return None
     return (
-        f"NODE_RANK is {node}, so this machine started {words.ranks(job.ranks)}, and waits for a "
+        f"NODE_RANK is {node}, so this machine started {words.ranks(case.ranks)}, and waits for a "
         "rank 0 elsewhere",
         "if the job has only this machine, run `unset NODE_RANK` before it. Otherwise start it on "
         "the first node too",

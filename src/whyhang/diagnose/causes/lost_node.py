@@ -4,8 +4,8 @@ It is `network` if the other nodes' packets to it go unanswered, and `rank-died`
 were closed. With neither sign, only whyhang itself may be gone there, so it is `rank-missing`.
 """
 
-from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe, machines
 from whyhang.model import words
 from whyhang.model.events import State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -13,31 +13,31 @@ from whyhang.model.finding import Blame, Evidence, Finding, Kind
 KIND = Kind.NETWORK
 
 
-def find(job: Case) -> Finding | None:
-    lost = job.world.lost
-    waits = [wait for wait in job.waits.values() if not wait.needs.isdisjoint(lost)]
-    if not job.in_trouble or not waits or job.mismatch:
+def find(case: Case) -> Finding | None:
+    lost = case.world.lost
+    waits = [wait for wait in case.waits.values() if not wait.needs.isdisjoint(lost)]
+    if not case.members.in_trouble or not waits or case.mismatch:
         return None
     hosts = sorted(set(lost.values()))
     names = words.listed(hosts)
     subject = f"{names}, with {words.ranks(lost)},"
     kind, blame, fate = Kind.RANK_MISSING, Blame.UNKNOWN, "stopped answering"
-    if any(not ends.isdisjoint(hosts) for ends in machines.ends(job)):
+    if any(not ends.isdisjoint(hosts) for ends in machines.ends(case)):
         kind, blame, fate = KIND, Blame.MACHINE, "went down or got cut off"
     elif any(wait.event.state is State.FAILED for wait in waits):
         kind, blame, fate = Kind.RANK_DIED, Blame.MACHINE, "died"
-    span = describe.span_of(job, waits[0].event.stack)
+    span = describe.span_of(case, waits[0].event.stack)
     return Finding(
         kind=kind,
         blame=blame,
         culprits=tuple(sorted(lost)),
         cause=span if kind is KIND else None,
-        summary=f"{subject} {fate}{describe.while_others_wait(job, lost)}",
+        summary=f"{subject} {fate}{describe.while_others_wait(case, lost)}",
         fix=f"see whether {names} can be reached, and what the scheduler and `dmesg -T` say there. "
         "If the machine has failed, restart the job without it",
         evidence=Evidence(
-            describe.excerpt(job, span, "waits for it") if kind is KIND else (),
-            describe.table(job),
+            describe.excerpt(case, span, "waits for it") if kind is KIND else (),
+            describe.table(case),
             why="whyhang there has not answered through the run folder",
         ),
     )

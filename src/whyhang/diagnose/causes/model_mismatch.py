@@ -22,8 +22,8 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Span
 from whyhang.model.events import Act, Event, Lane, Parameter
@@ -36,35 +36,35 @@ from whyhang.source.origins import Trail, trace, trace_branch
 KIND = Kind.MODEL_MISMATCH
 
 
-def find(job: Case) -> Finding | None:
-    for wraps in _wrapped_together(job) if job.in_trouble or job.mismatch else ():
+def find(case: Case) -> Finding | None:
+    for wraps in _wrapped_together(case) if case.members.in_trouble or case.mismatch else ():
         forms = {
             number: tuple(tensor.form for tensor in event.model) for number, event in wraps.items()
         }
         groups = sorted(describe.by_behaviour(wraps, forms.get), key=len)
         if len(groups) > 1:
-            return _finding(job, wraps, groups)
+            return _finding(case, wraps, groups)
     return None
 
 
-def _wrapped_together(job: Case) -> list[dict[int, Event]]:
+def _wrapped_together(case: Case) -> list[dict[int, Event]]:
     """Constructors whose first calls pair. Pipeline stages wrap apart, and may differ."""
     found: dict[tuple[Lane, int], dict[int, Event]] = {}
-    for number, rank in job.ranks.items():
+    for number, rank in case.ranks.items():
         for wrap, following in itertools.pairwise(rank.events):
             if wrap.act is Act.WRAP and wrap.model and following.call:
                 found.setdefault((following.call.lane, following.call.position), {})[number] = wrap
     return list(found.values())
 
 
-def _finding(job: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Finding:
+def _finding(case: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Finding:
     odd, usual = wraps[groups[0][0]], wraps[groups[-1][0]]
     mine, theirs = _first_difference(odd.model, usual.model)
     parameter = mine or theirs
     assert parameter is not None
     forms = tuple(each.form if each else "absent" for each in (mine, theirs))
-    place = next(_places(job, parameter, is_frozen="frozen" in "".join(forms)), None)
-    span, trail = place or (describe.span_of(job, odd.stack), None)
+    place = next(_places(case, parameter, is_frozen="frozen" in "".join(forms)), None)
+    span, trail = place or (describe.span_of(case, odd.stack), None)
     columns = (words.ranks(groups[0]), words.ranks(groups[-1]))
     return Finding(
         kind=KIND,
@@ -82,7 +82,7 @@ def _finding(job: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Fin
         ),
         evidence=Evidence(
             excerpts=describe.excerpt(
-                job, span, "differs between the ranks" if place else "wraps different models"
+                case, span, "differs between the ranks" if place else "wraps different models"
             ),
             table=Table(
                 columns,
@@ -91,7 +91,7 @@ def _finding(job: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Fin
                     Row("tensors", (str(len(odd.model)), str(len(usual.model)))),
                 ),
             ),
-            why=describe.why(job, "it", trail),
+            why=describe.why(case, "it", trail),
         ),
     )
 
@@ -110,18 +110,18 @@ def _first_difference(
 
 
 def _places(
-    job: Case, parameter: Parameter, *, is_frozen: bool
+    case: Case, parameter: Parameter, *, is_frozen: bool
 ) -> Iterator[tuple[Span, Trail | None]]:
     """Where its module is made, or parameters are frozen, if that can differ by rank."""
     made: list[tuple[Function, ast.expr, tuple[ast.expr, ...]]] = []
     for owner in reversed(parameter.owners):
-        for function, store in job.project.stores(owner.attribute):
+        for function, store in case.project.stores(owner.attribute):
             made += [
                 (function, d.target, d.values)
                 for d in definitions.anywhere(spelling(store), function)
             ]
     if is_frozen:
-        parts = ((function, part) for function in job.project.functions for part in function.parts)
+        parts = ((function, part) for function in case.project.functions for part in function.parts)
         made = [
             (f, p, ())
             for f, p in parts
@@ -129,8 +129,8 @@ def _places(
         ]
     for function, target, values in made:
         for branch, _ in function.flow.guards(function.node_of(target)):
-            if branch.test and (trail := trace_branch(job.project, branch, function)):
+            if branch.test and (trail := trace_branch(case.project, branch, function)):
                 yield function.module.span(branch.test), trail
         for value in values:
-            if trail := trace(job.project, value, function):
+            if trail := trace(case.project, value, function):
                 yield function.module.span(value), trail

@@ -6,10 +6,9 @@ connections get no answer, and a node that is at one end of all of them is named
 such trace.
 """
 
-from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.waits import Wait
+from whyhang.diagnose.phrases import describe, machines
+from whyhang.diagnose.waiting.waits import Wait
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
@@ -21,22 +20,22 @@ FIX = (
 )
 
 
-def find(job: Case) -> Finding | None:
-    wait = agreed_call(job) or _cut_off_call(job)
+def find(case: Case) -> Finding | None:
+    wait = agreed_call(case) or _cut_off_call(case)
     if wait is None:
         return None
     stuck = (
         f"{words.ranks(wait.call.lane.members)} have all called the same {wait.call.op}, which "
         f"does not complete, after {words.amount(wait.call.position, 'call')} in that group did"
     )
-    links = machines.ends(job)
+    links = machines.ends(case)
     common = frozenset.intersection(*links) if links else frozenset()
-    culprits = [n for n, rank in job.ranks.items() if {rank.process.host} == common]
+    culprits = [n for n, rank in case.ranks.items() if {rank.process.host} == common]
     if len(common) == 1:
         stuck = f"{min(common)} is cut off: {stuck}"
     elif common:
         stuck = f"nothing gets through between {words.listed(sorted(common))}: {stuck}"
-    span = describe.span_of(job, wait.event.stack)
+    span = describe.span_of(case, wait.event.stack)
     return Finding(
         kind=KIND,
         blame=Blame.MACHINE,
@@ -45,41 +44,47 @@ def find(job: Case) -> Finding | None:
         summary=stuck,
         fix=FIX,
         evidence=Evidence(
-            describe.excerpt(job, span, "does not complete"), describe.table(job, culprits)
+            describe.excerpt(case, span, "does not complete"), describe.table(case, culprits)
         ),
     )
 
 
-def agreed_call(job: Job) -> Wait | None:
+def agreed_call(case: Case) -> Wait | None:
     """A call that all members of its group have made alike, and that any other waiter is behind."""
-    world = job.world
-    if not job.is_stalled or job.roots or job.mismatch or job.deadlocked or world.is_excerpt:
+    world = case.world
+    if (
+        not case.members.is_stalled
+        or case.graph.roots
+        or case.mismatch
+        or case.graph.deadlocked
+        or world.is_excerpt
+    ):
         return None
     if world.witness in (Witness.STACKS, Witness.JOURNALS) or not world.size_is_known:
         return None
     places = {
         (wait.call.lane, wait.call.position): wait
-        for wait in job.waits.values()
+        for wait in case.waits.values()
         if not wait.needs and (wait.is_certain or not world.witness.has_history)
     }
     for lane, position in sorted(places, key=lambda at: (-len(at[0].members), at[0].index, at[1])):
-        have_called = len(job.pairing.slot(lane, position).events) == len(lane.members) > 1
-        if have_called and all(_stands(job, member) for member in lane.members):
+        have_called = len(case.pairing.slot(lane, position).events) == len(lane.members) > 1
+        if have_called and all(_stands(case, member) for member in lane.members):
             return places[lane, position]
     return None
 
 
-def _stands(job: Job, number: int) -> bool:
-    thread = job.working_thread(number)
-    is_still = number in job.waits and thread is not None and thread.still
-    return is_still or not job.world.witness.has_history
+def _stands(case: Case, number: int) -> bool:
+    thread = case.members.working_thread(number)
+    is_still = number in case.waits and thread is not None and thread.still
+    return is_still or not case.world.witness.has_history
 
 
-def _cut_off_call(job: Job) -> Wait | None:
+def _cut_off_call(case: Case) -> Wait | None:
     """With a dead link, it does not matter that a send has no group, or that some ranks got out."""
-    if not job.is_stalled or job.mismatch or not machines.dead_links(job):
+    if not case.members.is_stalled or case.mismatch or not machines.dead_links(case):
         return None
-    ranks = {rank.process.pid for rank in job.ranks.values()}
-    if not any(process.pid in ranks for process, _ in machines.dead_links(job)):
+    ranks = {rank.process.pid for rank in case.ranks.values()}
+    if not any(process.pid in ranks for process, _ in machines.dead_links(case)):
         return None
-    return next((w for w in job.waits.values() if not w.needs and w.is_certain), None)
+    return next((w for w in case.waits.values() if not w.needs and w.is_certain), None)

@@ -14,9 +14,9 @@ them.
 import ast
 import signal
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.waits import is_gone
+from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Span, user_frames
 from whyhang.model.events import Event, State
@@ -29,10 +29,10 @@ from whyhang.source.module import Function
 KIND = Kind.RANK_DIED
 
 
-def find(job: Case) -> Finding | None:
-    if not job.in_trouble:
+def find(case: Case) -> Finding | None:
+    if not case.members.in_trouble:
         return None
-    dead = _needed_and_gone(job) or _brought_down_the_rest(job) or _awaited_elsewhere(job)
+    dead = _needed_and_gone(case) or _brought_down_the_rest(case) or _awaited_elsewhere(case)
     if not dead:
         return None
     # A launcher ends the others when one dies, so those with an error of their own come first.
@@ -48,13 +48,13 @@ def find(job: Case) -> Finding | None:
     ]
     error = first.process.fatal
     last = first.events[-1] if first.events else None
-    span = describe.span_of(job, error.stack if error else last.stack if last else ())
+    span = describe.span_of(case, error.stack if error else last.stack if last else ())
     label = f"raised {error.type}" if error else "the last thing that it is known to have done"
     if (leaving := first.process.leaving) and not error and user_frames(leaving.stack):
-        span, label = describe.span_of(job, leaving.stack), "exits here"
-    elif only_exit := _only_exit(job, first.process):
+        span, label = describe.span_of(case, leaving.stack), "exits here"
+    elif only_exit := _only_exit(case, first.process):
         span, label = only_exit, "the only exit in the source that fits"
-    waiting = describe.while_others_wait(job, culprits)
+    waiting = describe.while_others_wait(case, culprits)
     return Finding(
         kind=KIND,
         blame=Blame.CODE
@@ -64,17 +64,17 @@ def find(job: Case) -> Finding | None:
         cause=span,
         summary=f"{words.ranks(culprits)} {_fate(first.process)}{waiting}",
         fix=_fix(first.process),
-        evidence=Evidence(describe.excerpt(job, span, label), describe.table(job, culprits)),
+        evidence=Evidence(describe.excerpt(case, span, label), describe.table(case, culprits)),
     )
 
 
-def _only_exit(job: Case, process: Process) -> Span | None:
+def _only_exit(case: Case, process: Process) -> Span | None:
     """For a rank that has exited early, and in good order."""
     if process.alive or process.has_died:
         return None
     exits = [
         function.module.span(part)
-        for function in job.project.functions
+        for function in case.project.functions
         for part in function.parts
         if ends_process(part) and not _only_passes_on(function, part)
     ]
@@ -86,17 +86,21 @@ def _only_passes_on(function: Function, ending: ast.AST) -> bool:
     return function.parent is None and sum(isinstance(p, ast.Call) for p in ast.walk(ending)) > 1
 
 
-def _needed_and_gone(job: Case) -> dict[int, Rank]:
-    gone = {number for number, rank in job.ranks.items() if is_gone(rank)}
-    alike = {(w.needs, w.event.state, job.ranks[n].process.alive): n for n, w in job.waits.items()}
+def _needed_and_gone(case: Case) -> dict[int, Rank]:
+    gone = {number for number, rank in case.ranks.items() if is_gone(rank)}
+    alike = {
+        (w.needs, w.event.state, case.ranks[n].process.alive): n for n, w in case.waits.items()
+    }
     needed = {
         number
         for waiter in alike.values()
-        for number in job.waits[waiter].needs & gone
-        if _was_left_by(job.ranks[waiter], job.waits[waiter].event, job.ranks[number])
+        for number in case.waits[waiter].needs & gone
+        if _was_left_by(case.ranks[waiter], case.waits[waiter].event, case.ranks[number])
     }
-    roots = {number for number in needed if number not in job.waits or not job.waits[number].needs}
-    return {number: job.ranks[number] for number in sorted(roots)}
+    roots = {
+        number for number in needed if number not in case.waits or not case.waits[number].needs
+    }
+    return {number: case.ranks[number] for number in sorted(roots)}
 
 
 def _was_left_by(waiter: Rank, call: Event, peer: Rank) -> bool:
@@ -109,21 +113,21 @@ def _was_left_by(waiter: Rank, call: Event, peer: Rank) -> bool:
     return call.state is not State.TIMED_OUT and is_gone(peer) and outlived
 
 
-def _brought_down_the_rest(job: Case) -> dict[int, Rank]:
+def _brought_down_the_rest(case: Case) -> dict[int, Rank]:
     """A launcher may kill the others before they have got to a call that needs the dead one."""
-    raised = {number: rank for number, rank in job.ranks.items() if rank.process.fatal}
-    rest = [rank.process for number, rank in job.ranks.items() if number not in raised]
+    raised = {number: rank for number, rank in case.ranks.items() if rank.process.fatal}
+    rest = [rank.process for number, rank in case.ranks.items() if number not in raised]
     is_own_fault = not any(e.state.is_failure and e.call for r in raised.values() for e in r.events)
     were_killed = bool(rest) and all(process.has_died for process in rest)
     return raised if were_killed and is_own_fault else {}
 
 
-def _awaited_elsewhere(job: Case) -> dict[int, Rank]:
+def _awaited_elsewhere(case: Case) -> dict[int, Rank]:
     """The others may wait for it through a store, a file or a queue."""
-    is_told = job.is_stalled and job.world.witness is Witness.PROBE and not job.waits
-    is_needed = any(not is_gone(rank) for rank in job.ranks.values())
+    is_told = case.members.is_stalled and case.world.witness is Witness.PROBE and not case.waits
+    is_needed = any(not is_gone(rank) for rank in case.ranks.values())
     return (
-        {n: r for n, r in job.ranks.items() if r.process.has_died} if is_told and is_needed else {}
+        {n: r for n, r in case.ranks.items() if r.process.has_died} if is_told and is_needed else {}
     )
 
 

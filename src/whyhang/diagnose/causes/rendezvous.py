@@ -12,8 +12,8 @@ rank. torchrun likewise waits for `--nnodes` launchers before it starts any rank
 
 from collections import Counter
 
-from whyhang.diagnose import describe, machines
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe, machines
 from whyhang.model import launch, words
 from whyhang.model.code import passes_through
 from whyhang.model.events import Act, State
@@ -28,14 +28,14 @@ OWN_RANK = (
 )
 
 
-def find(job: Case) -> Finding | None:
-    if not job.in_trouble:
+def find(case: Case) -> Finding | None:
+    if not case.members.in_trouble:
         return None
-    waiting = [rank for rank in job.world.ranks if _is_in_init(rank)]
+    waiting = [rank for rank in case.world.ranks if _is_in_init(rank)]
     if not waiting:
-        return _launcher_waits(job)
-    summary, culprits, fix = _fault(job, waiting)
-    span = describe.span_of(job, waiting[0].events[-1].stack)
+        return _launcher_waits(case)
+    summary, culprits, fix = _fault(case, waiting)
+    span = describe.span_of(case, waiting[0].events[-1].stack)
     return Finding(
         kind=KIND,
         blame=Blame.LAUNCH,
@@ -43,7 +43,9 @@ def find(job: Case) -> Finding | None:
         cause=span,
         summary=summary,
         fix=fix,
-        evidence=Evidence(describe.excerpt(job, span, f"meets the others at {job.world.address}")),
+        evidence=Evidence(
+            describe.excerpt(case, span, f"meets the others at {case.world.address}")
+        ),
     )
 
 
@@ -54,8 +56,8 @@ def _is_in_init(rank: Rank) -> bool:
     )
 
 
-def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
-    ranks, size = job.world.ranks, job.world.size
+def _fault(case: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
+    ranks, size = case.world.ranks, case.world.size
     twice = tuple(
         number for number, count in Counter(rank.number for rank in ranks).items() if count > 1
     )
@@ -75,7 +77,7 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
         )
     missing = tuple(sorted(set(range(size)) - set(sizes)))
     subject = words.ranks_do(
-        [rank.number for rank in waiting], "waits" if job.is_stalled else "waited"
+        [rank.number for rank in waiting], "waits" if case.members.is_stalled else "waited"
     )
     if not missing:
         return (
@@ -89,13 +91,13 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
         )
     elsewhere = [
         w
-        for w in job.snapshot.worlds
-        if w.address != job.world.address
+        for w in case.snapshot.worlds
+        if w.address != case.world.address
         and any(r.number in missing and _is_in_init(r) for r in w.ranks)
     ]
     if elsewhere:
         return (
-            f"{subject} in init_process_group at {job.world.address}, but "
+            f"{subject} in init_process_group at {case.world.address}, but "
             f"{words.ranks(r.number for r in elsewhere[0].ranks)} at {elsewhere[0].address}",
             tuple(sorted(set(missing) if 0 in sizes else sizes)),
             (
@@ -114,17 +116,17 @@ def _fault(job: Case, waiting: list[Rank]) -> tuple[str, tuple[int, ...], str]:
     )
 
 
-def launchers_waiting(job: Case) -> list[Process]:
-    stacks = ((each, each.main_thread) for each in job.snapshot.others if each.alive)
+def launchers_waiting(case: Case) -> list[Process]:
+    stacks = ((each, each.main_thread) for each in case.snapshot.others if each.alive)
     return [
         process
-        for process, thread in (() if job.ranks else stacks)
+        for process, thread in (() if case.ranks else stacks)
         if thread and passes_through(thread.stack, "torch/distributed/elastic/", "_rendezvous")
     ]
 
 
-def _launcher_waits(job: Case) -> Finding | None:
-    if not (launchers := launchers_waiting(job)):
+def _launcher_waits(case: Case) -> Finding | None:
+    if not (launchers := launchers_waiting(case)):
         return None
     settings = launchers[0].settings
     flags = " ".join(f"{name}={value}" for name, value in settings.items() if name.startswith("--"))

@@ -4,8 +4,8 @@ If all ranks wait, in calls that come from different lines, whyhang names the fr
 stacks split: the branch is above those lines, in that function.
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import user_frames
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -14,15 +14,15 @@ from whyhang.model.snapshot import Witness
 KIND = Kind.DIVERGENT_BRANCH
 
 
-def find(job: Case) -> Finding | None:
-    if job.world.witness.has_history or job.roots or job.left_behind:
+def find(case: Case) -> Finding | None:
+    if case.world.witness.has_history or case.graph.roots or case.graph.left_behind:
         return None
-    stacks = {n: own for n, wait in job.waits.items() if (own := user_frames(wait.event.stack))}
-    is_one_call = len({(job.waits[n].call.lane, job.waits[n].call.position) for n in stacks}) == 1
+    stacks = {n: own for n, wait in case.waits.items() if (own := user_frames(wait.event.stack))}
+    is_one_call = len({(case.waits[n].call.lane, case.waits[n].call.position) for n in stacks}) == 1
     groups = sorted(describe.by_behaviour(stacks, stacks.get), key=len)
     if len(groups) < 2 or not is_one_call:
         return None
-    if job.world.witness is Witness.STACKS and job.world.is_excerpt:
+    if case.world.witness is Witness.STACKS and case.world.is_excerpt:
         return None  # they may be in different groups, all waiting for a rank that is not shown
     odd, usual = groups[0], groups[-1]
     pairs = list(zip(stacks[odd[0]], stacks[usual[0]], strict=False))
@@ -33,17 +33,17 @@ def find(job: Case) -> Finding | None:
         blame=Blame.CODE,
         culprits=culprits,
         cause=mine.span,
-        summary=f"{words.ranks(odd)} came to {job.waits[odd[0]].call.op} by another way than "
+        summary=f"{words.ranks(odd)} came to {case.waits[odd[0]].call.op} by another way than "
         f"{words.ranks(usual)}: their stacks split in `{mine.function}`, at "
-        f"{describe.place(job, mine)} against {describe.place(job, theirs)}",
+        f"{describe.place(case, mine)} against {describe.place(case, theirs)}",
         fix=(
             f"find the branch, loop or handler before those lines in `{mine.function}` that "
             "differs by rank, and have the ranks decide it together; `whyhang run` names it"
         ),
         evidence=Evidence(
-            describe.excerpt(job, mine.span, words.ranks(odd))
-            + describe.excerpt(job, theirs.span, words.ranks(usual)),
-            describe.table(job, culprits),
+            describe.excerpt(case, mine.span, words.ranks(odd))
+            + describe.excerpt(case, theirs.span, words.ranks(usual)),
+            describe.table(case, culprits),
             notes=("calls from different lines can be meant to pair, so this is only a lead",),
         ),
     )

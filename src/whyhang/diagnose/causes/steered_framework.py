@@ -5,52 +5,71 @@ callback that sets `should_stop` on one rank, a Trainer's argument that depends 
 `log(..., sync_dist=True)` whose keys differ by rank.
 """
 
-from whyhang.diagnose import describe, frameworks, sides, steering
+from dataclasses import replace
+
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.fork import Deed
-from whyhang.diagnose.parting import Parting
-from whyhang.diagnose.steering import Lever
+from whyhang.diagnose.parting.fork import Deed
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.variables import known
+from whyhang.diagnose.phrases import describe, frameworks, sides
 from whyhang.model import words
-from whyhang.model.code import user_frames
+from whyhang.model.code import passes_through, user_frames
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import evaluate
+from whyhang.source import evaluate, steering
 from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
+from whyhang.source.steering import Lever
 
 KIND = Kind.DIVERGENT_BRANCH
+_LOGGED = tuple(
+    f"{package}/trainer/connectors/logger_connector/result.py"
+    for package in ("lightning/pytorch", "pytorch_lightning")
+)
 _AGREE = (
     "make that value the same on every rank, with an all_reduce or a broadcast, before the "
     "library tests it"
 )
 
 
-def find(job: Case) -> Finding | None:
-    is_stuck = job.mismatch or job.deadlocked or (job.waits and job.in_trouble)
-    if not is_stuck or not job.snapshot.libraries:
+def find(case: Case) -> Finding | None:
+    is_stuck = case.mismatch or case.graph.deadlocked or (case.waits and case.members.in_trouble)
+    if not is_stuck or not case.snapshot.libraries:
         return None
-    syncing = steering.ranks_syncing_logs(job)
-    if syncing and len(syncing) < len(job.ranks) and (lever := steering.uneven_log(job)):
-        return _logged_unevenly(job, lever, syncing)
-    parting = job.with_libraries.parting
+    syncing = _ranks_syncing_logs(case)
+    if syncing and len(syncing) < len(case.ranks) and (lever := steering.uneven_log(case.project)):
+        return _logged_unevenly(case, lever, syncing)
+    parting = case.library_parting
     if parting is not None and parting.fork.deed in (Deed.CAUGHT, Deed.OTHER_CALL):
         parting = None
-    stopped = parting.culprits if parting else _no_longer_training(job)
-    if stopped and (lever := steering.flag_behind(job, parting)):
-        return _flag_set_unevenly(job, lever, stopped, parting)
+    stopped = parting.culprits if parting else _no_longer_training(case)
+    test = parting.fork.point.node.test if parting else None
+    if stopped and (lever := steering.flag_behind(case.project, test)):
+        return _flag_set_unevenly(case, lever, stopped, parting)
     fork = parting.fork if parting else None
     is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.trail))
-    is_inside = len({user_frames(event.stack) for event in job.unpaired.values()}) == 1
-    if job.mismatch and is_inside and (lever := steering.uneven_setting(job)):
-        return _set_up_unevenly(job, lever)
-    return _inside_library(job, parting) if parting and is_sure else None
+    is_inside = len({user_frames(event.stack) for event in case.graph.unpaired.values()}) == 1
+    if case.mismatch and is_inside and (lever := steering.uneven_setting(case.project)):
+        return _set_up_unevenly(case, lever)
+    return _inside_library(case, parting) if parting and is_sure else None
 
 
-def _set_up_unevenly(job: Case, lever: Lever) -> Finding:
+def _ranks_syncing_logs(case: Case) -> list[int]:
+    """Those whose unpaired call reduces a value that Lightning logged."""
+    return sorted(
+        number
+        for number, event in case.graph.unpaired.items()
+        if any(passes_through(event.stack, place) for place in _LOGGED)
+    )
+
+
+def _set_up_unevenly(case: Case, lever: Lever) -> Finding:
     def holds(number: int) -> bool | None:
-        return evaluate.truth(job.project, lever.decider, lever.function, job.known(number))
+        return evaluate.truth(
+            case.project, lever.decider, lever.function, known(case.members, number)
+        )
 
     span = lever.function.module.span(lever.decider)
-    culprits = tuple(filter(holds, job.ranks))
+    culprits = tuple(filter(holds, case.ranks))
     return Finding(
         kind=KIND,
         culprits=culprits,
@@ -59,29 +78,31 @@ def _set_up_unevenly(job: Case, lever: Lever) -> Finding:
         fix="give the Trainer the same callbacks, logger and limits on every rank. It sees to it "
         "that only rank 0 writes",
         evidence=Evidence(
-            describe.excerpt(job, span, "differs by rank", below=1),
-            describe.table(job, culprits),
-            describe.why(job, "the setting", lever.trail),
+            describe.excerpt(case, span, "differs by rank", below=1),
+            describe.table(case, culprits),
+            describe.why(case, "the setting", lever.trail),
             notes=("the line is inferred from the source",),
         ),
     )
 
 
-def _no_longer_training(job: Case) -> tuple[int, ...]:
+def _no_longer_training(case: Case) -> tuple[int, ...]:
     """The ranks that wait elsewhere while the others wait in a forward or a backward."""
     training = {
-        n for n, event in job.unpaired.items() if describe.purpose(event.stack) in describe.TRAINING
+        n
+        for n, event in case.graph.unpaired.items()
+        if describe.purpose(event.stack) in describe.TRAINING
     }
-    return tuple(sorted(set(job.ranks) - training)) if training and job.mismatch else ()
+    return tuple(sorted(set(case.ranks) - training)) if training and case.mismatch else ()
 
 
-def _logged_unevenly(job: Case, lever: Lever, syncing: list[int]) -> Finding:
-    module, rest = lever.function.module, sorted(set(job.ranks) - set(syncing))
+def _logged_unevenly(case: Case, lever: Lever, syncing: list[int]) -> Finding:
+    module, rest = lever.function.module, sorted(set(case.ranks) - set(syncing))
     culprits = syncing if lever.trail.origin is Origin.RANK else rest
     span = module.span(lever.decider)
-    excerpts = describe.excerpt(job, span, "differs by rank")
+    excerpts = describe.excerpt(case, span, "differs by rank")
     if span.line != lever.action.lineno:
-        excerpts += describe.excerpt(job, module.span(lever.action), "one collective for each key")
+        excerpts += describe.excerpt(case, module.span(lever.action), "one collective for each key")
     return Finding(
         kind=KIND,
         culprits=tuple(culprits),
@@ -96,8 +117,8 @@ def _logged_unevenly(job: Case, lever: Lever, syncing: list[int]) -> Finding:
         ),
         evidence=Evidence(
             excerpts,
-            describe.table(job, culprits),
-            describe.why(job, "what is logged", lever.trail),
+            describe.table(case, culprits),
+            describe.why(case, "what is logged", lever.trail),
             notes=(
                 "Lightning reduces each key later, on its own; the line is inferred from the "
                 "source",
@@ -107,16 +128,16 @@ def _logged_unevenly(job: Case, lever: Lever, syncing: list[int]) -> Finding:
 
 
 def _flag_set_unevenly(
-    job: Case, lever: Lever, stopped: tuple[int, ...], parting: Parting | None
+    case: Case, lever: Lever, stopped: tuple[int, ...], parting: Parting | None
 ) -> Finding:
-    module, framework = lever.function.module, frameworks.in_use(job)
+    module, framework = lever.function.module, frameworks.in_use(case)
     flag, span = module.quote(lever.action), module.span(lever.decider)
-    excerpts = describe.excerpt(job, span, "differs by rank")
+    excerpts = describe.excerpt(case, span, "differs by rank")
     if span.line != lever.action.lineno:
-        excerpts += describe.excerpt(job, module.span(lever.action), "so only some ranks set this")
+        excerpts += describe.excerpt(case, module.span(lever.action), "so only some ranks set this")
     if parting and (test := parting.fork.point.node.test):
         excerpts += describe.excerpt(
-            job, parting.fork.point.function.module.span(test), "and the library acts on it"
+            case, parting.fork.point.function.module.span(test), "and the library acts on it"
         )
     return Finding(
         kind=KIND,
@@ -124,26 +145,26 @@ def _flag_set_unevenly(
         cause=span,
         summary=(
             f"`{flag}` was set on some ranks only, so {words.ranks(stopped)} went another way "
-            f"than {words.ranks(set(job.ranks) - set(stopped))}"
+            f"than {words.ranks(set(case.ranks) - set(stopped))}"
         ),
         fix=framework.agree if framework else _AGREE,
         evidence=Evidence(
             excerpts,
-            describe.table(job, stopped),
-            describe.why(job, f"`{flag}`", lever.trail),
+            describe.table(case, stopped),
+            describe.why(case, f"`{flag}`", lever.trail),
             notes=("the line is inferred from the source, since its function has returned",),
         ),
     )
 
 
-def _inside_library(job: Case, parting: Parting) -> Finding:
-    fork, deep = parting.fork, job.with_libraries
+def _inside_library(case: Case, parting: Parting) -> Finding:
+    fork, deep = parting.fork, replace(case, project=case.with_libraries or case.project)
     assert fork.point.node.test is not None
     edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
     branch = fork.point.function.module.span(fork.point.node.test)
     stack = fork.culprit.hop[0].stack
     entry = next((at for at, frame in enumerate(stack) if frame.file == branch.file), len(stack))
-    span = describe.span_of(job, stack[: entry + 1])
+    span = describe.span_of(case, stack[: entry + 1])
     label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
     return Finding(
         kind=Kind.UNEVEN_INPUTS if fork.deed is Deed.RAN_OUT else KIND,
@@ -151,11 +172,11 @@ def _inside_library(job: Case, parting: Parting) -> Finding:
         cause=span,
         summary=(
             f"{words.ranks(parting.culprits)} and {words.ranks(parting.others)} parted at a "
-            f"branch inside {describe.file(job, branch.file)}"
+            f"branch inside {describe.file(case, branch.file)}"
         ),
         fix=_AGREE,
         evidence=Evidence(
-            describe.excerpt(job, span, "calls the library")
+            describe.excerpt(case, span, "calls the library")
             + describe.excerpt(deep, branch, label, below=1),
             sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.trail, edges)),
             describe.why(deep, "the test", fork.trail),

@@ -12,8 +12,8 @@ the collective in which the others already wait.
 ```
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Stack, user_frame
 from whyhang.model.finding import Blame, Evidence, Finding, Kind, Severity
@@ -26,12 +26,14 @@ _FIX = (
 )
 
 
-def find(job: Case) -> Finding | None:
-    late = {n: stack for n in job.ranks if n in job.outwaited and (stack := _busy_at(job, n))}
+def find(case: Case) -> Finding | None:
+    late = {
+        n: stack for n in case.ranks if n in case.graph.outwaited and (stack := _busy_at(case, n))
+    }
     if not late:
-        return _still_at_work(job)
-    span = describe.span_of(job, next(iter(late.values())))
-    waiting = [number for number, wait in job.waits.items() if wait.needs & set(late)]
+        return _still_at_work(case)
+    span = describe.span_of(case, next(iter(late.values())))
+    waiting = [number for number, wait in case.waits.items() if wait.needs & set(late)]
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN,
@@ -39,22 +41,24 @@ def find(job: Case) -> Finding | None:
         cause=span,
         summary=(
             f"{words.ranks_do(late, 'was', 'were')} still busy when {words.ranks(waiting)} timed "
-            f"out in {job.waits[waiting[0]].call.op}"
+            f"out in {case.waits[waiting[0]].call.op}"
         ),
         fix=_FIX,
         evidence=Evidence(
-            describe.excerpt(job, span, "where it was last seen"), describe.table(job, late)
+            describe.excerpt(case, span, "where it was last seen"), describe.table(case, late)
         ),
     )
 
 
-def _still_at_work(job: Case) -> Finding | None:
+def _still_at_work(case: Case) -> Finding | None:
     """Seen from outside to move, so nothing hangs yet."""
-    threads = {n: job.working_thread(n) for n in job.holdups if job.ranks[n].advancing}
+    threads = {
+        n: case.members.working_thread(n) for n in case.graph.holdups if case.ranks[n].advancing
+    }
     busy = {number: thread.stack for number, thread in threads.items() if thread}
-    if not busy or len(busy) < len(job.holdups):
+    if not busy or len(busy) < len(case.graph.holdups):
         return None
-    span = describe.span_of(job, next(iter(busy.values())))
+    span = describe.span_of(case, next(iter(busy.values())))
     return Finding(
         kind=KIND,
         severity=Severity.WARNING,
@@ -62,15 +66,15 @@ def _still_at_work(job: Case) -> Finding | None:
         culprits=tuple(busy),
         cause=span,
         summary=f"{words.ranks_do(busy, 'is', 'are')} busy, and getting on with it"
-        + describe.while_others_wait(job, busy),
+        + describe.while_others_wait(case, busy),
         fix=_FIX,
-        evidence=Evidence(describe.excerpt(job, span, "at work here"), describe.table(job, busy)),
+        evidence=Evidence(describe.excerpt(case, span, "at work here"), describe.table(case, busy)),
     )
 
 
-def _busy_at(job: Case, number: int) -> Stack:
-    rank, thread = job.ranks[number], job.working_thread(number)
-    if number in job.waits and job.waits[number].needs:
+def _busy_at(case: Case, number: int) -> Stack:
+    rank, thread = case.ranks[number], case.members.working_thread(number)
+    if number in case.waits and case.waits[number].needs:
         return ()
     if thread and user_frame(thread.stack):
         return (
@@ -78,5 +82,5 @@ def _busy_at(job: Case, number: int) -> Stack:
             if thread.activity in (Activity.RUNNING, Activity.SLEEPING, Activity.DISK)
             else ()
         )
-    began = min(wait.event.time for wait in job.waits.values() if number in wait.needs)
+    began = min(wait.event.time for wait in case.waits.values() if number in wait.needs)
     return rank.events[-1].stack if rank.events and rank.events[-1].time > began else ()

@@ -14,9 +14,9 @@ The other ranks wait for it in their next collective, which is where a timeout w
 
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe, holdup
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.waits import UNSEEN_WAITS
+from whyhang.diagnose.phrases import describe, holdup
+from whyhang.diagnose.waiting.waits import UNSEEN_WAITS
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
@@ -25,18 +25,20 @@ from whyhang.model.process import Activity, Process, Thread
 KIND = Kind.STUCK_IN_CODE
 
 
-def find(job: Case) -> Finding | None:
-    threads = {number: thread for number in job.holdups if (thread := _stuck_thread(job, number))}
-    if not threads or not job.in_trouble:
-        return _before_any_rank(job)
+def find(case: Case) -> Finding | None:
+    threads = {
+        number: thread for number in case.graph.holdups if (thread := _stuck_thread(case, number))
+    }
+    if not threads or not case.members.in_trouble:
+        return _before_any_rank(case)
     places = describe.by_behaviour(threads, lambda number: user_frame(threads[number].stack))
     culprits = min(places, key=lambda ranks: (_may_await_a_rank(threads[ranks[0]]), len(ranks)))
     subject = (
         words.ranks_do(culprits, "is", "are")
-        if job.is_stalled
+        if case.members.is_stalled
         else words.ranks_do(culprits, "was", "were")
     )
-    return _finding(job, subject, culprits, job.ranks[culprits[0]].process, threads[culprits[0]])
+    return _finding(case, subject, culprits, case.ranks[culprits[0]].process, threads[culprits[0]])
 
 
 def _may_await_a_rank(thread: Thread) -> tuple[bool, bool]:
@@ -45,24 +47,30 @@ def _may_await_a_rank(thread: Thread) -> tuple[bool, bool]:
     return in_torch, thread.activity is Activity.SLEEPING
 
 
-def _stuck_thread(job: Case, number: int) -> Thread | None:
-    thread = job.working_thread(number)
-    is_there = job.ranks[number].process.alive if job.is_stalled else number in job.outwaited
-    is_placed = thread and (user_frame(thread.stack) or (thread.stack and _is_awaited(job, number)))
+def _stuck_thread(case: Case, number: int) -> Thread | None:
+    thread = case.members.working_thread(number)
+    is_there = (
+        case.ranks[number].process.alive
+        if case.members.is_stalled
+        else number in case.graph.outwaited
+    )
+    is_placed = thread and (
+        user_frame(thread.stack) or (thread.stack and _is_awaited(case, number))
+    )
     return thread if is_there and is_placed else None
 
 
-def _is_awaited(job: Case, number: int) -> bool:
+def _is_awaited(case: Case, number: int) -> bool:
     """A stack that was pasted may be cut short, above the user's own frames."""
-    return not job.world.witness.has_history and number in job.needed
+    return not case.world.witness.has_history and number in case.graph.needed
 
 
-def _before_any_rank(job: Case) -> Finding | None:
+def _before_any_rank(case: Case) -> Finding | None:
     """A script that has yet to start or to become a rank."""
-    if not job.is_stalled or job.ranks:
+    if not case.members.is_stalled or case.ranks:
         return None
-    parents = {(process.host, process.parent) for process in job.snapshot.others if process.alive}
-    for process in job.snapshot.others:
+    parents = {(process.host, process.parent) for process in case.snapshot.others if process.alive}
+    for process in case.snapshot.others:
         thread = process.main_thread
         is_leaf = process.alive and (process.host, process.pid) not in parents
         if (
@@ -71,20 +79,20 @@ def _before_any_rank(job: Case) -> Finding | None:
             and user_frame(thread.stack)
             and thread.activity is not Activity.CHILD
         ):
-            return _finding(job, f"process {process.pid} is", [], process, thread)
+            return _finding(case, f"process {process.pid} is", [], process, thread)
     return None
 
 
 def _finding(
-    job: Case, subject: str, culprits: list[int], process: Process, thread: Thread
+    case: Case, subject: str, culprits: list[int], process: Process, thread: Thread
 ) -> Finding:
     frame = user_frame(thread.stack) or thread.stack[-1]
-    span = describe.span_of(job, thread.stack)
+    span = describe.span_of(case, thread.stack)
     in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
     where = "the script" if frame.function == "<module>" else f"`{frame.function}`"
     context = ", called by autograd," if in_backward and not _is_in_the_engine(thread) else ""
-    lead = holdup.lead(job, process, thread)
-    waiting = describe.while_others_wait(job, culprits)
+    lead = holdup.lead(case, process, thread)
+    waiting = describe.while_others_wait(case, culprits)
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN if thread.activity is Activity.DISK else lead.blame,
@@ -94,12 +102,12 @@ def _finding(
         fix=lead.fix,
         edits=lead.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, holdup.doing(process, thread)) + lead.excerpts,
-            table=describe.table(job, culprits),
+            excerpts=describe.excerpt(case, span, holdup.doing(process, thread)) + lead.excerpts,
+            table=describe.table(case, culprits),
             why=lead.why,
             notes=(
-                *describe.callers_note(job, thread.stack),
-                *_other_threads(job, process, thread),
+                *describe.callers_note(case, thread.stack),
+                *_other_threads(case, process, thread),
             ),
         ),
     )
@@ -109,12 +117,12 @@ def _is_in_the_engine(thread: Thread) -> bool:
     return bool(thread.stack) and thread.stack[-1].is_in("torch/autograd/graph.py")
 
 
-def _other_threads(job: Case, process: Process, stuck: Thread) -> Iterator[str]:
+def _other_threads(case: Case, process: Process, stuck: Thread) -> Iterator[str]:
     others = [
         thread for thread in process.threads if thread is not stuck and user_frame(thread.stack)
     ]
     for thread in others[:3]:
         yield (
             f"its thread {thread.name or thread.id} {holdup.doing(process, thread)} at "
-            f"{describe.site(job, thread.stack)}"
+            f"{describe.site(case, thread.stack)}"
         )

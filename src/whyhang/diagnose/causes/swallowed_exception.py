@@ -28,11 +28,12 @@ that leaves the loop is raised on every rank.
 import ast
 import itertools
 
-from whyhang.diagnose import describe, from_stacks, sides
-from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.fork import Deed
-from whyhang.diagnose.parting import Parting
+from whyhang.diagnose.parting import from_stacks
+from whyhang.diagnose.parting.fork import Deed
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.phrases import describe, sides
+from whyhang.diagnose.phrases.agreement import Dialect
 from whyhang.model import words
 from whyhang.model.code import user_frame
 from whyhang.model.events import Act, Event
@@ -40,33 +41,37 @@ from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.process import Raised
 from whyhang.source import handlers
 from whyhang.source.flow import spelling
+from whyhang.source.locate import locate
 
 KIND = Kind.SWALLOWED_EXCEPTION
 
 
-def find(job: Case) -> Finding | None:
-    if not (job.mismatch or (job.in_trouble and any(wait.needs for wait in job.waits.values()))):
+def find(case: Case) -> Finding | None:
+    if not (
+        case.mismatch
+        or (case.members.in_trouble and any(wait.needs for wait in case.waits.values()))
+    ):
         return None
-    handling = {number: found for number in job.ranks if (found := _being_handled(job, number))}
-    if handling and len(handling) < len(job.ranks):
-        return _unprinted(job, handling)
-    parting = job.parting
+    handling = {number: found for number in case.ranks if (found := _being_handled(case, number))}
+    if handling and len(handling) < len(case.ranks):
+        return _unprinted(case, handling)
+    parting = case.parting
     is_weak = parting is None or parting.fork.support <= from_stacks.HANDLED
-    if is_weak and not job.world.witness.has_history and (finding := _in_cleanup(job)):
+    if is_weak and not case.world.witness.has_history and (finding := _in_cleanup(case)):
         return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
-        return None if parting and parting.fork.seen else _caught_out_of_sight(job)
-    return None if parting.fork.empty_next else _skipped(job, parting)
+        return None if parting and parting.fork.seen else _caught_out_of_sight(case)
+    return None if parting.fork.empty_next else _skipped(case, parting)
 
 
-def _caught_out_of_sight(job: Case) -> Finding | None:
+def _caught_out_of_sight(case: Case) -> Finding | None:
     """An error passed through the probe, and the rank's next call is the one that does not pair."""
-    calls = job.mismatch.events if job.mismatch else {}
-    errors = {n: e for n, call in calls.items() if (e := _error_before(job.ranks[n].events, call))}
+    calls = case.mismatch.events if case.mismatch else {}
+    errors = {n: e for n, call in calls.items() if (e := _error_before(case.ranks[n].events, call))}
     if not 0 < len(errors) < len(calls):
         return None
     error = next(iter(errors.values()))
-    span = describe.span_of(job, error.stack)
+    span = describe.span_of(case, error.stack)
     return Finding(
         kind=KIND,
         culprits=tuple(errors),
@@ -78,7 +83,7 @@ def _caught_out_of_sight(job: Case) -> Finding | None:
             "again, such as a search for the batch size, must not have collectives inside"
         ),
         evidence=Evidence(
-            describe.excerpt(job, span, f"raised {error.type}"), describe.table(job, errors)
+            describe.excerpt(case, span, f"raised {error.type}"), describe.table(case, errors)
         ),
     )
 
@@ -90,17 +95,19 @@ def _error_before(events: tuple[Event, ...], call: Event) -> Raised | None:
     return next((error for error in errors if user_frame(error.stack)), None)
 
 
-def _in_cleanup(job: Case) -> Finding | None:
+def _in_cleanup(case: Case) -> Finding | None:
     """Stacks show no exception, but one rank waits after a `try` whose body the others are in."""
-    alike = describe.by_behaviour(job.waits, lambda number: job.waits[number].event.stack)
-    paths = {tuple(ranks): job.locate(job.waits[ranks[0]].event.stack) for ranks in alike}
+    alike = describe.by_behaviour(case.waits, lambda number: case.waits[number].event.stack)
+    paths = {
+        tuple(ranks): locate(case.project, case.waits[ranks[0]].event.stack) for ranks in alike
+    }
     for (ranks, path), others in itertools.product(paths.items(), paths.values()):
         for point, beside in zip(path, others, strict=False):
             block, part = handlers.cleanup_around(point.function, point.node) or (None, None)
             body = block.body if block and beside.function is point.function else ()
             if not any(handlers.is_inside(point.function, beside.node, each) for each in body):
                 continue
-            span = describe.span_of(job, job.waits[ranks[0]].event.stack)
+            span = describe.span_of(case, case.waits[ranks[0]].event.stack)
             keyword = "a `finally`" if part is block else "an `except`"
             return Finding(
                 kind=KIND,
@@ -111,26 +118,26 @@ def _in_cleanup(job: Case) -> Finding | None:
                 fix="print the exception before any collective, with `traceback.print_exc()`; and "
                 "move the collective to the end of the `try` block",
                 evidence=Evidence(
-                    describe.excerpt(job, span, "holds the exception back"),
-                    describe.table(job, ranks),
+                    describe.excerpt(case, span, "holds the exception back"),
+                    describe.table(case, ranks),
                 ),
             )
     return None
 
 
-def _being_handled(job: Case, number: int) -> tuple[Raised, Event] | None:
+def _being_handled(case: Case, number: int) -> tuple[Raised, Event] | None:
     """The error in whose handler the rank made the call that does not pair."""
-    events = job.ranks[number].events
-    call = job.mismatch.events.get(number) if job.mismatch else None
-    call = call or (job.waits[number].event if number in job.waits else None)
+    events = case.ranks[number].events
+    call = case.mismatch.events.get(number) if case.mismatch else None
+    call = call or (case.waits[number].event if number in case.waits else None)
     if (
         call is None
         and events
         and events[-1].act is Act.DESTROY
-        and job.ranks[number].process.alive
+        and case.ranks[number].process.alive
     ):
         call = events[-1]
-    fatal = job.ranks[number].process.fatal
+    fatal = case.ranks[number].process.fatal
     if call and fatal and fatal.time < call.time and user_frame(fatal.stack):  # as in `atexit`
         return (fatal, call) if not _is_a_victim(events) else None
     at = next((at for at in range(len(events) - 1, 0, -1) if events[at] is call), 0)
@@ -144,9 +151,9 @@ def _is_a_victim(events: tuple[Event, ...]) -> bool:
     return any(event.call and event.state.is_failure for event in events)
 
 
-def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
+def _unprinted(case: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
     error, call = next(iter(handling.values()))
-    raised, waiting = describe.span_of(job, error.stack), describe.span_of(job, call.stack)
+    raised, waiting = describe.span_of(case, error.stack), describe.span_of(case, call.stack)
     op = call.call.op if call.call else "destroy_process_group"
     return Finding(
         kind=KIND,
@@ -157,18 +164,18 @@ def _unprinted(job: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding:
         fix=f"mend that {error.type}. So that the next error ends the job, make no collective call "
         "in an `except`, a `finally` or an exit handler: move it to the end of the work",
         evidence=Evidence(
-            excerpts=describe.excerpt(job, raised, f"raised {error.type}")
-            + describe.excerpt(job, waiting, "runs while the error is on its way up"),
-            table=describe.table(job, handling),
+            excerpts=describe.excerpt(case, raised, f"raised {error.type}")
+            + describe.excerpt(case, waiting, "runs while the error is on its way up"),
+            table=describe.table(case, handling),
         ),
     )
 
 
-def _skipped(job: Case, parting: Parting) -> Finding:
+def _skipped(case: Case, parting: Parting) -> Finding:
     point, module = parting.fork.point, parting.fork.point.function.module
     handler = point.node.syntax
     assert handler is not None
-    error = _last_error(job, parting)
+    error = _last_error(case, parting)
     declared = handler.type if isinstance(handler, ast.ExceptHandler) else None
     names = [spelling(each) for each in getattr(declared, "elts", [declared]) if each]
     name = (
@@ -179,13 +186,15 @@ def _skipped(job: Case, parting: Parting) -> Finding:
         else "an exception"
     )
     span = module.span(handlers.head_of(point.node))
-    excerpts = describe.excerpt(job, span, f"caught it on {words.ranks(parting.culprits)}", below=1)
+    excerpts = describe.excerpt(
+        case, span, f"caught it on {words.ranks(parting.culprits)}", below=1
+    )
     if error:
         excerpts += describe.excerpt(
-            job, describe.span_of(job, error.stack), f"raised {error.type}"
+            case, describe.span_of(case, error.stack), f"raised {error.type}"
         )
     lines = [
-        *Dialect.of(job, module).vote("failed", "caught"),
+        *Dialect.of(case, module).vote("failed", "caught"),
         "if failed.item(): continue",
         "loss.backward()",
     ]
@@ -199,22 +208,24 @@ def _skipped(job: Case, parting: Parting) -> Finding:
         culprits=parting.culprits,
         cause=span,
         summary=f"{words.ranks(parting.culprits)} caught {name} and skipped "
-        f"{describe.next_call(job, parting.fork.other)}, which {words.ranks(parting.others)} ran",
+        f"{describe.next_call(case, parting.fork.other)}, which {words.ranks(parting.others)} ran",
         fix=(
             "let the error end the job, or have every rank skip the step. Keep collectives out "
             "of the `try`, and agree after it:\n"
         )
         + "\n".join(f"    {line}" for line in lines),
         evidence=Evidence(
-            excerpts, sides.table(job, parting, []), notes=(*sides.slip_note(job, parting), *guess)
+            excerpts,
+            sides.table(case, parting, []),
+            notes=(*sides.slip_note(case, parting), *guess),
         ),
     )
 
 
-def _last_error(job: Case, parting: Parting) -> Raised | None:
+def _last_error(case: Case, parting: Parting) -> Raised | None:
     start, end = (mark.event for mark in parting.fork.culprit.hop)
     until = end.time if end else float("inf")
-    events = job.ranks[parting.fork.culprit.rank].events
+    events = case.ranks[parting.fork.culprit.rank].events
     return next(
         (e.raised for e in events if e.raised and start and start.time <= e.time <= until), None
     )

@@ -19,12 +19,13 @@ number of batches on each rank.
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import describe, frameworks, passes, sides
-from whyhang.diagnose.agreement import Dialect
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.fork import Deed
-from whyhang.diagnose.parting import Parting
-from whyhang.diagnose.waits import is_gone
+from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.parting import passes
+from whyhang.diagnose.parting.fork import Deed
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.phrases import describe, frameworks, sides
+from whyhang.diagnose.phrases.agreement import Dialect
 from whyhang.model import words
 from whyhang.model.code import Span, Stack
 from whyhang.model.events import Act, Event, State
@@ -35,48 +36,48 @@ from whyhang.source.origins import Aspect, trace
 KIND = Kind.UNEVEN_INPUTS
 
 
-def find(job: Case) -> Finding | None:
-    parting = job.parting
+def find(case: Case) -> Finding | None:
+    parting = case.parting
     if parting is None:
-        return _by_batch_counts(job) or _by_passes(job)
+        return _by_batch_counts(case) or _by_passes(case)
     if parting.fork.deed is not Deed.RAN_OUT:
-        return _at_a_next(job, parting)
+        return _at_a_next(case, parting)
     point = parting.fork.point
     assert point.node.test is not None
     span = point.function.module.span(point.node.test)
-    rows = sides.value_rows(job, point, None, {NOT_TAKEN: parting.culprits, TAKEN: parting.others})
+    rows = sides.value_rows(case, point, None, {NOT_TAKEN: parting.culprits, TAKEN: parting.others})
     batches = parting.fork.batches
-    return _finding(job, parting.culprits, parting.others, span, batches, Evidence(
-        table=sides.table(job, parting, rows if batches is None else [_batch_row(batches)]),
-        why=describe.why(job, "the loop's length", parting.fork.trail),
-        notes=sides.slip_note(job, parting),
+    return _finding(case, parting.culprits, parting.others, span, batches, Evidence(
+        table=sides.table(case, parting, rows if batches is None else [_batch_row(batches)]),
+        why=describe.why(case, "the loop's length", parting.fork.trail),
+        notes=sides.slip_note(case, parting),
     ))  # fmt: skip
 
 
-def _at_a_next(job: Case, parting: Parting) -> Finding | None:
+def _at_a_next(case: Case, parting: Parting) -> Finding | None:
     function, call = parting.fork.point.function, parting.fork.empty_next
     if call is None:
         return None
     evidence = Evidence(
-        table=sides.table(job, parting, []),
+        table=sides.table(case, parting, []),
         why=describe.why(
-            job, "its length", trace(job.project, call.args[0], function, Aspect.SIZE)
+            case, "its length", trace(case.project, call.args[0], function, Aspect.SIZE)
         ),
-        notes=sides.slip_note(job, parting),
+        notes=sides.slip_note(case, parting),
     )
     span = function.module.span(call)
-    return _by_batch_counts(job) or _finding(
-        job, parting.culprits, parting.others, span, None, evidence
+    return _by_batch_counts(case) or _finding(
+        case, parting.culprits, parting.others, span, None, evidence
     )
 
 
-def _by_passes(job: Case) -> Finding | None:
+def _by_passes(case: Case) -> Finding | None:
     """The rank that ran out went on, to the epoch's end or into the next, and calls paired."""
-    call = next((event.call for event in job.unpaired.values()), None)
-    ranks = [job.ranks[n] for n in call.lane.members if n in job.ranks] if call else []
-    free = [rank for rank in ranks if rank.number not in job.unpaired]
+    call = next((event.call for event in case.graph.unpaired.values()), None)
+    ranks = [case.ranks[n] for n in call.lane.members if n in case.ranks] if call else []
+    free = [rank for rank in ranks if rank.number not in case.graph.unpaired]
     has_other_reason = any(not is_gone(rank) or rank.process.has_died for rank in free)
-    if call is None or has_other_reason or not (job.mismatch or job.in_trouble):
+    if call is None or has_other_reason or not (case.mismatch or case.members.in_trouble):
         return None
     by_rank = {rank.number: passes.over_loaders(rank, call.lane) for rank in ranks}
     for first in next(iter(by_rank.values())):
@@ -86,25 +87,25 @@ def _by_passes(job: Case) -> Finding | None:
         others = tuple(n for n, end in ends.items() if end.batches > shortest.batches)
         differ = all(ends[number].calls != shortest.calls for number in others)
         if len(ends) == len(by_rank) and shortest.calls and others and differ:
-            evidence = Evidence(table=describe.table(job, short))
-            span = describe.span_of(job, first.stack, "__next__")
-            return _finding(job, short, others, span, shortest.batches, evidence)
+            evidence = Evidence(table=describe.table(case, short))
+            span = describe.span_of(case, first.stack, "__next__")
+            return _finding(case, short, others, span, shortest.batches, evidence)
     return None
 
 
-def _by_batch_counts(job: Case) -> Finding | None:
+def _by_batch_counts(case: Case) -> Finding | None:
     """The loop is a framework's, or is written with `next`: the loaders' own counts tell."""
     training = [
-        n for n, e in job.unpaired.items() if describe.purpose(e.stack) in describe.TRAINING
+        n for n, e in case.graph.unpaired.items() if describe.purpose(e.stack) in describe.TRAINING
     ]
-    got = {n: batch for n in training if (batch := _last_batch(job, n, None))}
-    if not got or not job.in_trouble:
+    got = {n: batch for n in training if (batch := _last_batch(case, n, None))}
+    if not got or not case.members.in_trouble:
         return None
     reference = next(iter(got.values()))
     ended = {
         n: last
-        for n in job.ranks
-        if n not in got and (last := _last_batch(job, n, reference.stack))
+        for n in case.ranks
+        if n not in got and (last := _last_batch(case, n, reference.stack))
     }
     furthest = reference.batch - (reference.state is State.EXHAUSTED)
     ended = {
@@ -114,15 +115,15 @@ def _by_batch_counts(job: Case) -> Finding | None:
     }
     if not ended:
         return None
-    span = describe.span_of(job, reference.stack, "__next__")
+    span = describe.span_of(case, reference.stack, "__next__")
     batches = min(last.batch for last in ended.values()) - 1
     return _finding(
-        job, tuple(ended), tuple(got), span, batches, Evidence(table=describe.table(job, ended))
+        case, tuple(ended), tuple(got), span, batches, Evidence(table=describe.table(case, ended))
     )
 
 
-def _last_batch(job: Case, number: int, stack: Stack | None) -> Event | None:
-    batches = (event for event in reversed(job.ranks[number].events) if event.act is Act.BATCH)
+def _last_batch(case: Case, number: int, stack: Stack | None) -> Event | None:
+    batches = (event for event in reversed(case.ranks[number].events) if event.act is Act.BATCH)
     return next((event for event in batches if stack in (None, event.stack)), None)
 
 
@@ -131,7 +132,7 @@ def _batch_row(batches: int) -> Row:
 
 
 def _finding(
-    job: Case,
+    case: Case,
     culprits: tuple[int, ...],
     others: tuple[int, ...],
     span: Span | None,
@@ -145,15 +146,15 @@ def _finding(
         culprits=culprits,
         cause=span,
         summary=f"{words.ranks(culprits)} ran out of {lack} while {words.ranks(others)} had more",
-        fix=_fix(job, others[0], span),
-        evidence=replace(evidence, excerpts=describe.excerpt(job, span, label, below=1)),
+        fix=_fix(case, others[0], span),
+        evidence=replace(evidence, excerpts=describe.excerpt(case, span, label, below=1)),
     )
 
 
-def _fix(job: Case, stayer: int, span: Span | None) -> str:
-    if framework := frameworks.in_use(job):
+def _fix(case: Case, stayer: int, span: Span | None) -> str:
+    if framework := frameworks.in_use(case):
         return f"give every rank the same number of batches: {framework.even_batches}"
-    wait = job.waits.get(stayer)
+    wait = case.waits.get(stayer)
     if wait and describe.purpose(wait.event.stack) in ("gradients", "buffers", "DDP's forward"):
         return (
             "give every rank the same number of batches, as DistributedSampler does, or let DDP "
@@ -161,7 +162,7 @@ def _fix(job: Case, stayer: int, span: Span | None) -> str:
             "    with model.join():\n"
             "        for batch in loader: ..."
         )
-    dialect = Dialect.of(job, job.project.modules.get(span.file if span else ""))
+    dialect = Dialect.of(case, case.project.modules.get(span.file if span else ""))
     lines = [
         *dialect.vote("turns", "len(items)", "MIN"),
         "for item in itertools.islice(items, turns.item()): ...",

@@ -18,23 +18,23 @@ and nothing ever brings them together again. The job does not hang, so this is a
 With [`whyhang.sync`](../sync.md), `sync.steps(..., accumulate=2)` averages a partial window too.
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.finding import Evidence, Finding, Kind, Severity
 
 KIND = Kind.UNSYNCED_GRADIENTS
 
 
-def find(job: Case) -> Finding | None:
+def find(case: Case) -> Finding | None:
     steps = {
         number: rank.process.unsynced[0]
-        for number, rank in job.ranks.items()
+        for number, rank in case.ranks.items()
         if rank.process.unsynced
     }
-    if not steps or job.world.size < 2:
+    if not steps or case.world.size < 2:
         return None
-    span = describe.span_of(job, next(iter(steps.values())))
+    span = describe.span_of(case, next(iter(steps.values())))
     return Finding(
         kind=KIND,
         severity=Severity.WARNING,
@@ -50,6 +50,6 @@ def find(job: Case) -> Finding | None:
             "    update = step % accumulate == 0 or step == len(loader)"
         ),
         evidence=Evidence(
-            describe.excerpt(job, span, "the gradients were not averaged before this")
+            describe.excerpt(case, span, "the gradients were not averaged before this")
         ),
     )

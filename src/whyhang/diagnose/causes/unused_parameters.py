@@ -29,8 +29,9 @@ import ast
 import itertools
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe, frameworks, from_stacks
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.parting import from_stacks
+from whyhang.diagnose.phrases import describe, frameworks
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
@@ -38,46 +39,44 @@ from whyhang.model.snapshot import Rank, Witness
 from whyhang.source import edits, layers
 from whyhang.source.flow import spelling
 from whyhang.source.layers import Skip
+from whyhang.source.locate import locate
 from whyhang.source.module import Function
 from whyhang.source.origins import Tracer
 
 KIND = Kind.UNUSED_PARAMETERS
 
 
-def find(job: Case) -> Finding | None:
-    if job.world.witness is Witness.STACKS:
-        return _from_the_source(job)
-    lacking = {number: unused for number, rank in job.ranks.items() if (unused := _left_out(rank))}
-    if not lacking or not job.in_trouble or not _has_stopped_them(job, lacking):
+def find(case: Case) -> Finding | None:
+    if case.world.witness is Witness.STACKS:
+        return _from_the_source(case)
+    lacking = {number: unused for number, rank in case.ranks.items() if (unused := _left_out(rank))}
+    if not lacking or not case.members.in_trouble or not _has_stopped_them(case, lacking):
         return None
     unused = next(iter(lacking.values()))
     names = words.listed(f"`{name}`" for name in _modules(unused)) or "some parameters"
-    wrapped = describe.span_of(job, unused.wrapped_at)
+    wrapped = describe.span_of(case, unused.wrapped_at)
     skipped = max(
-        _skipping_branches(job, unused), key=lambda skip: skip.trail is not None, default=None
+        _skipping_branches(case, unused), key=lambda skip: skip.trail is not None, default=None
     )
     span, label, trail = wrapped, "DDP expects a gradient for every parameter", None
     if skipped is not None:
         span, trail = skipped.function.module.span(skipped.decider), skipped.trail
         label = f"kept {names} out of the loss on {words.ranks(lacking)}"
-    waiting = job.waiting_for(lacking) or [n for n in job.waits if n not in lacking]
-    tail = (
-        f", which {words.ranks_do(waiting, 'waits' if job.is_stalled else 'waited')} to average"
-        if waiting
-        else ""
-    )
+    waiting = case.graph.waiting_for(lacking) or [n for n in case.waits if n not in lacking]
+    verb = "waits" if case.members.is_stalled else "waited"
+    tail = f", which {words.ranks_do(waiting, verb)} to average" if waiting else ""
     listed = words.listed((parameter.name for parameter in unused.parameters), 6)
     return Finding(
         kind=KIND,
         culprits=tuple(lacking),
         cause=span,
         summary=f"{words.ranks(lacking)} made no gradient for {names}{tail}",
-        fix=_fix(job, unused),
-        edits=tuple(_search_for_unused(job, unused)),
+        fix=_fix(case, unused),
+        edits=tuple(_search_for_unused(case, unused)),
         evidence=Evidence(
-            excerpts=describe.excerpt(job, span, label, below=1 if skipped else 0),
-            table=describe.table(job, lacking),
-            why=describe.why(job, "the test", trail),
+            excerpts=describe.excerpt(case, span, label, below=1 if skipped else 0),
+            table=describe.table(case, lacking),
+            why=describe.why(case, "the test", trail),
             notes=(f"{words.amount(unused.count, 'parameter')} without a gradient: {listed}",)
             if listed
             else (),
@@ -85,19 +84,19 @@ def find(job: Case) -> Finding | None:
     )
 
 
-def _from_the_source(job: Case) -> Finding | None:
+def _from_the_source(case: Case) -> Finding | None:
     """Some ranks wait in backward, the rest have got past it, and a forward can skip a layer."""
-    purposes = {number: describe.purpose(wait.event.stack) for number, wait in job.waits.items()}
+    purposes = {number: describe.purpose(wait.event.stack) for number, wait in case.waits.items()}
     past = tuple(number for number, purpose in purposes.items() if purpose != "gradients")
-    has_better_lead = job.parting is not None and job.parting.fork.support >= from_stacks.HANDLED
-    if job.roots or not 0 < len(past) < len(purposes) or has_better_lead:
+    has_better_lead = case.parting is not None and case.parting.fork.support >= from_stacks.HANDLED
+    if case.graph.roots or not 0 < len(past) < len(purposes) or has_better_lead:
         return None
-    forwards = (function for function in job.project.functions if function.name == "forward")
+    forwards = (function for function in case.project.functions if function.name == "forward")
     skip = next(
-        (s for f in forwards for s in layers.skipped_layers(job.project, f, Tracer(job.project))),
+        (s for f in forwards for s in layers.skipped_layers(case.project, f, Tracer(case.project))),
         None,
     )
-    if skip is None or layers.looks_for_unused(job.project):
+    if skip is None or layers.looks_for_unused(case.project):
         return None
     span = skip.function.module.span(skip.decider)
     return Finding(
@@ -106,11 +105,11 @@ def _from_the_source(job: Case) -> Finding | None:
         cause=span,
         summary=f"{words.ranks(past)} probably made no gradient for `{skip.name}`, which "
         f"{words.ranks_do(purposes.keys() - past, 'waits')} to average",
-        fix=_fix(job, Unused(0, ())),
+        fix=_fix(case, Unused(0, ())),
         evidence=Evidence(
-            describe.excerpt(job, span, f"can keep `{skip.name}` out of the loss", below=1),
-            describe.table(job, past),
-            describe.why(job, "the test", skip.trail),
+            describe.excerpt(case, span, f"can keep `{skip.name}` out of the loss", below=1),
+            describe.table(case, past),
+            describe.why(case, "the test", skip.trail),
         ),
     )
 
@@ -121,17 +120,17 @@ def _left_out(rank: Rank) -> Unused | None:
     return recent.unused if recent else None
 
 
-def _has_stopped_them(job: Case, lacking: dict[int, Unused]) -> bool:
+def _has_stopped_them(case: Case, lacking: dict[int, Unused]) -> bool:
     """Else the rank is between two backward passes, and held up by something else."""
     for number in lacking:
-        process = job.ranks[number].process
+        process = case.ranks[number].process
         refused = (
             process.fatal is not None and describe.purpose(process.fatal.stack) == "DDP's forward"
         )
         if (
             refused
-            or number in job.waits
-            or job.mismatch
+            or number in case.waits
+            or case.mismatch
             or (process.exited_at is not None and not process.fatal)
         ):
             return True
@@ -149,33 +148,33 @@ def _modules(unused: Unused) -> list[str]:
     return [".".join(names[0] for names in prefix) for prefix in shared]
 
 
-def _skipping_branches(job: Case, unused: Unused) -> Iterator[Skip]:
+def _skipping_branches(case: Case, unused: Unused) -> Iterator[Skip]:
     """The branches that every use of an unused module is under, or else every use of its output."""
     owners = dict.fromkeys(
         owner for parameter in unused.parameters for owner in reversed(parameter.owners)
     )
     for owner in owners:
-        module = job.project.modules.get(owner.file)
+        module = case.project.modules.get(owner.file)
         if module is None:
             continue
         forward = module.function_at(owner.line, "forward")
         methods = [f for f in module.functions if f.owner is forward.owner and f.name != "__init__"]
         for function in methods:
             for use in layers.uses_of(function, owner.attribute):
-                yield from _guards(job, function, use, depth=0)
+                yield from _guards(case, function, use, depth=0)
     for owner in owners:
-        yield from _guards_of_output(job, owner.file, owner.attribute)
+        yield from _guards_of_output(case, owner.file, owner.attribute)
 
 
-def _guards(job: Case, function: Function, use: ast.expr, depth: int) -> Iterator[Skip]:
-    yield from layers.deciders(function, use, "", Tracer(job.project))
+def _guards(case: Case, function: Function, use: ast.expr, depth: int) -> Iterator[Skip]:
+    yield from layers.deciders(function, use, "", Tracer(case.project))
     if function.name != "forward" and depth < 3:
-        for caller, call in job.project.callers(function):
-            yield from _guards(job, caller, call, depth + 1)
+        for caller, call in case.project.callers(function):
+            yield from _guards(case, caller, call, depth + 1)
 
 
-def _guards_of_output(job: Case, file: str, attribute: str) -> Iterator[Skip]:
-    module = job.project.modules.get(file)
+def _guards_of_output(case: Case, file: str, attribute: str) -> Iterator[Skip]:
+    module = case.project.modules.get(file)
     for function in module.functions if module else ():
         for statement in function.parts:
             if isinstance(statement, ast.Assign) and any(
@@ -189,24 +188,24 @@ def _guards_of_output(job: Case, file: str, attribute: str) -> Iterator[Skip]:
                 ]
                 for read in reads:
                     yield from (
-                        found for found in _guards(job, function, read, depth=3) if found.trail
+                        found for found in _guards(case, function, read, depth=3) if found.trail
                     )
 
 
-def _fix(job: Case, unused: Unused) -> str:
+def _fix(case: Case, unused: Unused) -> str:
     if unused.searched:
         return (
             "DDP already looks for parameters that the model's output does not use, so the loss "
             "must leave out part of that output. Keep every part in the loss, if only as `loss + "
             "0 * part.sum()`"
         )
-    framework = frameworks.in_use(job)
+    framework = frameworks.in_use(case)
     setting = framework.find_unused if framework else "`find_unused_parameters=True`"
     return f"have DDP look for unused parameters in each step, with {setting}"
 
 
-def _search_for_unused(job: Case, unused: Unused) -> Iterator[Edit]:
-    path = job.locate(unused.wrapped_at)
+def _search_for_unused(case: Case, unused: Unused) -> Iterator[Edit]:
+    path = locate(case.project, unused.wrapped_at)
     call = path[-1].node.syntax if path else None
     if isinstance(call, ast.Call) and not unused.searched:
         module = path[-1].function.module

@@ -12,13 +12,14 @@ Each call could pair if its peer got that far, but the peer is blocked in a call
 ```
 """
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.waits import Wait
+from whyhang.diagnose.phrases import describe
+from whyhang.diagnose.waiting.waits import Wait
 from whyhang.model import words
 from whyhang.model.code import passes_through
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
+from whyhang.source.locate import locate
 
 KIND = Kind.WAIT_CYCLE
 _MOST_LINKS = 4
@@ -28,21 +29,23 @@ _IN_SYNC = (
 )
 
 
-def find(job: Case) -> Finding | None:
-    if not job.in_trouble:
+def find(case: Case) -> Finding | None:
+    if not case.members.in_trouble:
         return None
-    cycle = job.cycle
-    is_guessed = job.world.witness is Witness.STACKS  # so calls that differ need not be in a cycle
-    if not cycle or (is_guessed and not any(job.waits[n].call.lane.is_pairwise for n in cycle)):
-        return _across_groups(job) if is_guessed else None
-    waits = [job.waits[number] for number in cycle]
+    cycle = case.graph.cycle
+    is_guessed = case.world.witness is Witness.STACKS  # so calls that differ need not be in a cycle
+    if not cycle or (is_guessed and not any(case.waits[n].call.lane.is_pairwise for n in cycle)):
+        return _across_groups(case) if is_guessed else None
+    waits = [case.waits[number] for number in cycle]
     ops = sorted({wait.call.op for wait in waits})
     sites = sorted(
-        describe.by_behaviour(cycle, lambda n: describe.span_of(job, job.waits[n].event.stack)),
-        key=lambda ranks: (len(ranks), job.waits[ranks[0]].call.lane.is_pairwise),
+        describe.by_behaviour(cycle, lambda n: describe.span_of(case, case.waits[n].event.stack)),
+        key=lambda ranks: (len(ranks), case.waits[ranks[0]].call.lane.is_pairwise),
     )
-    spans = [describe.span_of(job, job.waits[ranks[0]].event.stack) for ranks in sites]
-    links = [f"rank {n} waits for {words.ranks(job.waits[n].needs)}{_group(job, n)}" for n in cycle]
+    spans = [describe.span_of(case, case.waits[ranks[0]].event.stack) for ranks in sites]
+    links = [
+        f"rank {n} waits for {words.ranks(case.waits[n].needs)}{_group(case, n)}" for n in cycle
+    ]
     return Finding(
         kind=KIND,
         culprits=tuple(cycle),
@@ -53,36 +56,38 @@ def find(job: Case) -> Finding | None:
             excerpts=tuple(
                 excerpt
                 for ranks, span in zip(sites[:2], spans, strict=False)
-                for excerpt in describe.excerpt(job, span, f"{words.ranks_do(ranks, 'waits')} here")
+                for excerpt in describe.excerpt(
+                    case, span, f"{words.ranks_do(ranks, 'waits')} here"
+                )
             ),
-            table=describe.table(job, cycle),
+            table=describe.table(case, cycle),
             why="; ".join(links[:_MOST_LINKS]) + ("; and so on" if links[_MOST_LINKS:] else ""),
         ),
     )
 
 
-def _across_groups(job: Case) -> Finding | None:
+def _across_groups(case: Case) -> Finding | None:
     """All ranks are asleep in one operation, which would complete if it were in one group."""
-    calls = [job.locate(wait.event.stack)[-1:] for wait in job.waits.values()]
+    calls = [locate(case.project, wait.event.stack)[-1:] for wait in case.waits.values()]
     named = [
         point.node.syntax
         for (point,) in filter(None, calls)
         if any(keyword.arg == "group" for keyword in getattr(point.node.syntax, "keywords", ()))
     ]
-    if job.roots or job.mismatch or len(named) < max(len(job.ranks), 2):
+    if case.graph.roots or case.mismatch or len(named) < max(len(case.ranks), 2):
         return None
-    wait = next(iter(job.waits.values()))
-    span = describe.span_of(job, wait.event.stack)
+    wait = next(iter(case.waits.values()))
+    span = describe.span_of(case, wait.event.stack)
     return Finding(
         kind=KIND,
         blame=Blame.CODE,
-        culprits=tuple(job.waits),
+        culprits=tuple(case.waits),
         cause=span,
         summary=(
-            f"{words.ranks(job.waits)} all wait in {wait.call.op}, probably in different groups"
+            f"{words.ranks(case.waits)} all wait in {wait.call.op}, probably in different groups"
         ),
         fix=_fix([wait.call.op], set()),
-        evidence=Evidence(describe.excerpt(job, span, "names a group"), describe.table(job)),
+        evidence=Evidence(describe.excerpt(case, span, "names a group"), describe.table(case)),
     )
 
 
@@ -90,13 +95,13 @@ def _is_meeting(wait: Wait) -> bool:
     return passes_through(wait.event.stack, "whyhang/sync/")
 
 
-def _group(job: Case, number: int) -> str:
-    lane = job.waits[number].call.lane
+def _group(case: Case, number: int) -> str:
+    lane = case.waits[number].call.lane
     if lane.is_pairwise:
         return ""
-    if len(lane.members) == job.world.size and lane.index == 0:
+    if len(lane.members) == case.world.size and lane.index == 0:
         return " in the default group"
-    made = lane.index + (len(lane.members) < job.world.size)
+    made = lane.index + (len(lane.members) < case.world.size)
     return f" in group {made} of {words.ranks(lane.members)}"
 
 

@@ -2,21 +2,21 @@
 
 from collections.abc import Collection
 
-from whyhang.diagnose import machines
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
 from whyhang.diagnose.overview import stacks, waiters
 from whyhang.diagnose.overview.grids import Grids
+from whyhang.diagnose.phrases import machines
 from whyhang.model.overview import Overview
 
 
-def of(job: Job, culprits: Collection[int]) -> Overview:
+def of(case: Case, culprits: Collection[int]) -> Overview:
     guilty = frozenset(culprits)
-    grids = Grids(job, guilty)
+    grids = Grids(case, guilty)
     return Overview(
         tuple(grids.sites),
         tuple(grids.calls),
         grids.drawn,
-        waiters.of(job, guilty),
-        stacks.tree(job, guilty),
-        machines.facts(job),
+        waiters.of(case, guilty),
+        stacks.tree(case, guilty),
+        machines.facts(case),
     )

@@ -2,8 +2,8 @@
 
 import itertools
 
-from whyhang.diagnose import describe
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Frame, Stack
 from whyhang.model.overview import Branch, Line
@@ -12,42 +12,42 @@ _MOST_STACKS, _MOST_LINES, _LONGEST_CODE = 24, 40, 160
 _Stacks = dict[tuple[Line, ...], list[int]]
 
 
-def lines(job: Job, stack: Stack) -> tuple[Line, ...]:
+def lines(case: Case, stack: Stack) -> tuple[Line, ...]:
     """Of a run of library frames, the ends say what was called and where it stands."""
     found: list[Line] = []
     for is_own, run in itertools.groupby(stack, key=lambda frame: frame.library is None):
-        shown = [_line(job, frame) for frame in run]
+        shown = [_line(case, frame) for frame in run]
         if not is_own and len(shown) > 3:
             shown[1:-1] = [Line(f"{len(shown) - 2} more library frames", False)]
         found += shown
     return tuple(found[-_MOST_LINES:])
 
 
-def _line(job: Job, frame: Frame) -> Line:
-    text = job.snapshot.sources.get(frame.file, "") if frame.library is None else ""
+def _line(case: Case, frame: Frame) -> Line:
+    text = case.snapshot.sources.get(frame.file, "") if frame.library is None else ""
     code = "".join(text.split("\n")[frame.line - 1 : frame.line]).strip()[:_LONGEST_CODE]
-    return Line(f"{describe.place(job, frame)} in {frame.function}", frame.library is None, code)
+    return Line(f"{describe.place(case, frame)} in {frame.function}", frame.library is None, code)
 
 
-def tree(job: Job, culprits: frozenset[int]) -> tuple[Branch, ...]:
-    stacks = {number: stack for number in job.ranks if (stack := _latest(job, number))}
+def tree(case: Case, culprits: frozenset[int]) -> tuple[Branch, ...]:
+    stacks = {number: stack for number in case.ranks if (stack := _latest(case, number))}
     sides = describe.by_behaviour(stacks, stacks.get)
     sides.sort(key=lambda side: (culprits.isdisjoint(side), -len(side)))
     folded: _Stacks = {}
     for side in sides[:_MOST_STACKS]:
-        folded.setdefault(lines(job, stacks[side[0]]), []).extend(side)
+        folded.setdefault(lines(case, stacks[side[0]]), []).extend(side)
     if rest := [number for side in sides[_MOST_STACKS:] for number in side]:
         folded[(Line("other stacks, left out here", False),)] = rest
     return _branches(folded, culprits)
 
 
-def _latest(job: Job, number: int) -> Stack:
-    rank, thread = job.ranks[number], job.working_thread(number)
+def _latest(case: Case, number: int) -> Stack:
+    rank, thread = case.ranks[number], case.members.working_thread(number)
     if rank.process.fatal:
         return rank.process.fatal.stack
     if thread and thread.stack:
         return thread.stack
-    event = job.waits[number].event if number in job.waits else next(reversed(rank.events), None)
+    event = case.waits[number].event if number in case.waits else next(reversed(rank.events), None)
     return event.stack if event else ()
 
 

@@ -1,7 +1,7 @@
 """Who waits for whom."""
 
-from whyhang.diagnose import describe
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.overview import Waiter
 
@@ -9,18 +9,18 @@ _MOST = 8
 _UNKNOWN = ("", "nothing is known of it", "")
 
 
-def of(job: Job, culprits: frozenset[int]) -> tuple[Waiter, ...]:
-    if not job.needed:
+def of(case: Case, culprits: frozenset[int]) -> tuple[Waiter, ...]:
+    if not case.graph.needed:
         return ()
 
     def standing(number: int) -> tuple[str, str, str]:
-        return describe.standing(job, number) if number in job.ranks else _UNKNOWN
+        return describe.standing(case, number) if number in case.ranks else _UNKNOWN
 
     def needs(number: int) -> frozenset[int]:
-        return job.waits[number].needs if number in job.waits else frozenset()
+        return case.waits[number].needs if number in case.waits else frozenset()
 
     sides = describe.by_behaviour(
-        job.ranks.keys() | job.needed, lambda n: (n in culprits, standing(n), needs(n))
+        case.ranks.keys() | case.graph.needed, lambda n: (n in culprits, standing(n), needs(n))
     )
     sides.sort(key=lambda side: (side[0] not in culprits, side[0]))
     if is_cut := len(sides) > _MOST:

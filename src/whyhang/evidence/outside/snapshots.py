@@ -23,7 +23,7 @@ _MOST_NEIGHBOURS = 200
 
 def of(tracks: list[Track], seconds: float) -> Snapshot:
     own = roles.ranks_among(tracks)
-    numbers, _ = roles.numbers(own)
+    numbers, are_guessed = roles.numbers(own)
     size = max((*map(roles.size, own), *(number + 1 for number in numbers)), default=0)
     lane = stacked.lane_of(size)
     ranks = [
@@ -31,6 +31,7 @@ def of(tracks: list[Track], seconds: float) -> Snapshot:
             stacked.rank_of(number, _with_native_stack(_process(track, tracks), track), lane),
             quiet_for=seconds,
             advancing=not track.is_still,
+            samples=tuple(seen.threads[0].stack for seen in track.looks),
             size=roles.size(track) or size,
         )
         for number, track in zip(numbers, own, strict=True)
@@ -44,6 +45,7 @@ def of(tracks: list[Track], seconds: float) -> Snapshot:
         f"port {own[0].member.environment.get('MASTER_PORT', 'unknown')}" if own else "",
         witness=Witness.STACKS,
         is_excerpt=len(ranks) < size,
+        numbers_are_guessed=are_guessed,
     )
     others = tuple(_process(track, tracks) for track in tracks if track not in own)
     texts = _sources(tracks)

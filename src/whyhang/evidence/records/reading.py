@@ -20,7 +20,6 @@ _EXPECTED_IN_A_FOLDER = (logs.BINARY, logs.UNRELATED, "is empty", "is not a Flig
 class Reading:
     snapshot: Snapshot | None = None  # None if nothing could be read
     skipped: dict[str, str] = field(default_factory=dict)  # by file, why
-    numbers_are_guessed: bool = False
     is_complete: bool = False  # it shows that the job had no call unfinished, or came to its end
 
 
@@ -48,7 +47,6 @@ def read(inputs: Sequence[Input], advance: Callable[[int], object]) -> Reading:
     recorder.read(dumps, said, report_dump)
     if usable or said.ranks:
         reading.snapshot = _snapshot(said)
-        reading.numbers_are_guessed = said.numbers_are_guessed
         reading.is_complete = said.has_ended_well or any(r.has_dump for r in said.ranks.values())
     return reading
 

@@ -44,6 +44,7 @@ def assemble(said: Testimonies) -> World:
         witness=Witness.RECORDS if is_recorded else Witness.STACKS,
         is_excerpt=is_excerpt,
         size_is_known=said.size > 0,
+        numbers_are_guessed=said.numbers_are_guessed,
         complaints=tuple(said.complaints),
     )
 

@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from whyhang.diagnose import machines
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.stall import Stall, assess
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes import merging
 from whyhang.evidence.nodes.board import Agenda, Depth, Ruling
@@ -19,7 +18,6 @@ from whyhang.watcher import notices
 from whyhang.watcher.nodes import closing
 from whyhang.watcher.nodes.inquiry import Inquiry
 from whyhang.watcher.options import DEADLOCKED, Options
-from whyhang.watcher.silence import silent_for
 from whyhang.watcher.verdicts import Verdicts
 
 NOBODY = Key("", 0, 0)  # the job as a whole, while it has no rank
@@ -90,8 +88,7 @@ class Chair:
             if key in self._rulings and self._rulings[key].is_final:
                 continue
             if key in merged.open:
-                job = Job(merged.snapshot, world)
-                self._assess(key, job, silent_for(job), took)
+                self._assess(key, merged.snapshot, world, assess(merged.snapshot, world), took)
             elif is_over or (len(world.ranks) == world.size and world.witness is Witness.PROBE):
                 self._close(key, merged.snapshot, world)
             elif len(world.ranks) == world.size and key not in self._rulings:
@@ -115,9 +112,12 @@ class Chair:
                 self._close(NOBODY, merged.snapshot, _NO_RANKS)
             return
         seconds = 0.0 if None in spells else min(filter(None, spells), default=0.0)
-        self._assess(NOBODY, Job(merged.snapshot, _NO_RANKS), seconds, 0.0)
+        self._assess(NOBODY, merged.snapshot, _NO_RANKS, Stall(seconds), 0.0)
 
-    def _assess(self, key: Key, job: Job, seconds: float, took: float) -> None:
+    def _assess(
+        self, key: Key, snapshot: Snapshot, world: World, stall: Stall, took: float
+    ) -> None:
+        seconds = stall.silent_for
         views, timeout = self._inquiry.views.values(), self._options.timeout
         standing = key in self._rulings
         if standing and seconds < self._lasted.get(key, notices.SOONEST):
@@ -128,24 +128,25 @@ class Chair:
         if any(view.is_paused for view in views):
             return
         sees_everything = all(view.sees_everything for view in views)
-        if is_proven(job, took):
+        # Ranks that were quiet for longer than the answers took all stood so at one moment.
+        if (stall.deadlocked_for or 0.0) > took:
             reason = DEADLOCKED
         elif timeout is not None and seconds >= timeout and sees_everything:
             reason = f"no progress for {words.duration(seconds)}"
-        elif not standing and self._longest.is_outlasted(key, seconds, notices.after(job)):
+        elif not standing and self._longest.is_outlasted(key, seconds, notices.after(stall)):
             reason = ""
         else:
             return
-        is_in_doubt = reason != DEADLOCKED and job.ranks and len(machines.ends(job)) == 1
+        is_in_doubt = reason != DEADLOCKED and stall.has_one_dead_link
         if self._inquiry.depth < (needed := Depth.WITH_REACH if is_in_doubt else Depth.IN_FULL):
             self._next_depth = max(self._next_depth, needed)
         elif reason:
-            self._rule(key, job.snapshot, job.world, reason)
+            self._rule(key, snapshot, world, reason)
         else:
             self._lasted[key] = seconds
             left = self._options.left_running(sees_everything=sees_everything)
-            findings = self._findings(key, job.snapshot, job.world)
-            self._rulings[key] = Ruling(key, findings, job.world.attempt, reason=left)
+            findings = self._findings(key, snapshot, world)
+            self._rulings[key] = Ruling(key, findings, world.attempt, reason=left)
 
     def _rule(self, key: Key, snapshot: Snapshot, world: World, reason: str) -> None:
         findings, nodes = self._findings(key, snapshot, world), tuple(self._inquiry.views)
@@ -169,12 +170,6 @@ class Chair:
         if key == NOBODY and not all(v.sees_everything for v in self._inquiry.views.values()):
             return ()  # each node will say `not-watched` for itself
         return tuple(diagnose(snapshot, world))
-
-
-def is_proven(job: Job, took: float) -> bool:
-    """Ranks that were quiet for longer than the answers `took` all stood so at one moment."""
-    is_fresh = all(job.ranks[number].quiet_for > took for number in job.deadlocked)
-    return job.world.witness is Witness.PROBE and bool(job.deadlocked) and is_fresh
 
 
 def _has_error(findings: tuple[Finding, ...]) -> bool:

@@ -1,6 +1,6 @@
 """What can be said of a job whose stacks may not be read."""
 
-from whyhang.diagnose import describe, holdup
+from whyhang.diagnose.phrases import describe, holdup
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind, Row, Severity, Table
 from whyhang.model.process import Activity, Process

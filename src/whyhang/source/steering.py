@@ -1,4 +1,4 @@
-"""Partings inside a framework, traced back to the line of the user's that steered it."""
+"""The lines of the user's that can steer a framework's own loop differently by rank."""
 
 from __future__ import annotations
 
@@ -7,14 +7,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting import Parting
-from whyhang.model.code import passes_through
 from whyhang.source import definitions
 from whyhang.source.flow import spelling, within
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
 from whyhang.source.origins import Aspect, Trail, trace, trace_branch
+from whyhang.source.project import Project
 
 # Attributes by which the user's callbacks steer a loop, where its test does not name them itself.
 _FLAGS = ("should_stop", "should_training_stop", "should_epoch_stop", "should_terminate")
@@ -31,37 +29,22 @@ class Lever:
     trail: Trail
 
 
-def flag_behind(job: Case, parting: Parting | None) -> Lever | None:
+def flag_behind(project: Project, test: ast.expr | None) -> Lever | None:
     """An assignment of the user's to an attribute that the library's branch tests."""
-    test = parting and parting.fork.point.node.test
     tested = [part.attr for part in within(test) if isinstance(part, ast.Attribute)] if test else []
     for name in (*tested, *_FLAGS):
-        for function, store in job.project.stores(name):
+        for function, store in project.stores(name):
             for made in definitions.anywhere(spelling(store), function):
-                if lever := next(_levers(job, function, store, made.values, Aspect.VALUE), None):
+                if lever := next(
+                    _levers(project, function, store, made.values, Aspect.VALUE), None
+                ):
                     return lever
     return None
 
 
-def ranks_syncing_logs(job: Case) -> list[int]:
-    """Those whose unpaired call reduces a value that Lightning logged."""
-    places = (
-        f"{package}/trainer/connectors/logger_connector/result.py"
-        for package in ("lightning/pytorch", "pytorch_lightning")
-    )
-    return sorted(
-        {
-            number
-            for place in places
-            for number, event in job.unpaired.items()
-            if passes_through(event.stack, place)
-        }
-    )
-
-
-def uneven_log(job: Case) -> Lever | None:
+def uneven_log(project: Project) -> Lever | None:
     """A `log` or `log_dict` with `sync_dist` whose keys can differ by rank."""
-    for function in job.project.functions:
+    for function in project.functions:
         for call in function.parts:
             if not isinstance(call, ast.Call) or getattr(call.func, "attr", "") not in (
                 "log",
@@ -72,17 +55,19 @@ def uneven_log(job: Case) -> Lever | None:
                 aspect = (
                     Aspect.SIZE if getattr(call.func, "attr", "") == "log_dict" else Aspect.VALUE
                 )
-                if lever := next(_levers(job, function, call, tuple(call.args[:1]), aspect), None):
+                if lever := next(
+                    _levers(project, function, call, tuple(call.args[:1]), aspect), None
+                ):
                     return lever
     return None
 
 
-def uneven_setting(job: Case) -> Lever | None:
+def uneven_setting(project: Project) -> Lever | None:
     """An argument of the Trainer's that decides its collectives, and depends on the rank."""
-    for function, call in job.project.calls("Trainer", "TrainingArguments"):
+    for function, call in project.calls("Trainer", "TrainingArguments"):
         for given in (each for each in call.keywords if _SETTINGS.match(each.arg or "")):
             aspect = Aspect.SIZE if given.arg == "callbacks" else Aspect.VALUE
-            trail = trace(job.project, given.value, function, aspect)
+            trail = trace(project, given.value, function, aspect)
             if trail and trail.origin is Origin.RANK:
                 guard = next((hop for hop in trail.hops if hop.branch), None)
                 if guard and isinstance(guard.syntax, ast.expr):
@@ -94,12 +79,16 @@ def uneven_setting(job: Case) -> Lever | None:
 
 
 def _levers(
-    job: Case, function: Function, action: ast.expr, values: tuple[ast.expr, ...], aspect: Aspect
+    project: Project,
+    function: Function,
+    action: ast.expr,
+    values: tuple[ast.expr, ...],
+    aspect: Aspect,
 ) -> Iterator[Lever]:
     guards = (branch for branch, _ in function.flow.guards(function.node_of(action)))
     for branch in guards:
-        if branch.test and (trail := trace_branch(job.project, branch, function)):
+        if branch.test and (trail := trace_branch(project, branch, function)):
             yield Lever(function, action, branch.test, trail)
     for value in values:
-        if trail := trace(job.project, value, function, aspect):
+        if trail := trace(project, value, function, aspect):
             yield Lever(function, action, value, trail)

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from whyhang.diagnose import describe
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.finding import Whereabouts
 from whyhang.model.overview import Fact
@@ -22,28 +22,28 @@ def gpu(process: Process, device: str) -> str | None:
     return (visible[int(index)].strip() if int(index) < len(visible) else "") or index
 
 
-def whereabouts(job: Job, culprits: Iterable[int]) -> tuple[Whereabouts, ...]:
+def whereabouts(case: Case, culprits: Iterable[int]) -> tuple[Whereabouts, ...]:
     found = []
     for number in list(culprits)[:_MOST_LOCATED]:
-        if number in job.world.lost:
-            found.append(Whereabouts(number, job.world.lost[number], None, None))
-        elif (rank := job.ranks.get(number)) and rank.process.host:
+        if number in case.world.lost:
+            found.append(Whereabouts(number, case.world.lost[number], None, None))
+        elif (rank := case.ranks.get(number)) and rank.process.host:
             used = (gpu(rank.process, e.call.device) for e in reversed(rank.events) if e.call)
             last = next(filter(None, used), None)
             found.append(Whereabouts(number, rank.process.host, rank.process.pid or None, last))
     return tuple(found)
 
 
-def differences(job: Job) -> Iterator[str]:
-    for fact in facts(job):
+def differences(case: Case) -> Iterator[str]:
+    for fact in facts(case):
         if fact.stands_out:
             yield f"{fact.name} differs: {words.listed(map(' on '.join, fact.values))}"
 
 
-def facts(job: Job) -> tuple[Fact, ...]:
+def facts(case: Case) -> tuple[Fact, ...]:
     """The hosts, and then the versions and settings that should be the same on all ranks."""
-    drivers = {host.name: host.driver for host in job.snapshot.hosts}
-    known = {n: _set_up(r.process, drivers) for n, r in job.ranks.items() if r.process.torch}
+    drivers = {host.name: host.driver for host in case.snapshot.hosts}
+    known = {n: _set_up(r.process, drivers) for n, r in case.ranks.items() if r.process.torch}
     names = dict.fromkeys(name for each in known.values() for name, value in each.items() if value)
     found = []
     for name in names:
@@ -71,21 +71,21 @@ def _set_up(process: Process, drivers: dict[str, str]) -> dict[str, str]:
     return versions | {"the driver": drivers.get(process.host, "")} | settings
 
 
-def dead_links(job: Job) -> list[tuple[Process, Link]]:
-    processes = (*(rank.process for rank in job.ranks.values()), *job.snapshot.others)
+def dead_links(case: Case) -> list[tuple[Process, Link]]:
+    processes = (*(rank.process for rank in case.ranks.values()), *case.snapshot.others)
     return [(process, link) for process in processes for link in process.dead_links]
 
 
-def ends(job: Job) -> set[frozenset[str]]:
+def ends(case: Case) -> set[frozenset[str]]:
     """The two hosts of each dead link. One that is not known goes by its address."""
     owners: dict[str, set[str]] = {}
-    for host in job.snapshot.hosts:
+    for host in case.snapshot.hosts:
         for address in host.addresses:
             owners.setdefault(address, set()).add(host.name)
     names = {address: min(hosts) for address, hosts in owners.items() if len(hosts) == 1}
     return {
         frozenset((process.host, names.get(link.address, link.address)))
-        for process, link in dead_links(job)
+        for process, link in dead_links(case)
     }
 
 
@@ -93,9 +93,9 @@ def endpoint(address: str, port: int) -> str:
     return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
 
 
-def link_notes(job: Job) -> tuple[str, ...]:
-    numbers = {(r.process.host, r.process.pid): n for n, r in job.ranks.items()}
-    links = sorted(dead_links(job), key=lambda each: each[1].was_open)
+def link_notes(case: Case) -> tuple[str, ...]:
+    numbers = {(r.process.host, r.process.pid): n for n, r in case.ranks.items()}
+    links = sorted(dead_links(case), key=lambda each: each[1].was_open)
     notes = []
     for process, link in links[:_MOST_NOTES]:
         number = numbers.get((process.host, process.pid))

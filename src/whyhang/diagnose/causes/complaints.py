@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from whyhang.diagnose import describe
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes import device_mismatch, network
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Complaint, Topic
@@ -52,57 +52,59 @@ _MEANINGS = {
 _MAY_BE_AN_EFFECT = (Topic.MODELS, Topic.FABRIC, Topic.NEVER_MET)
 
 
-def plain(job: Case) -> Finding | None:
+def plain(case: Case) -> Finding | None:
     """What came before any timeout, and cannot follow from a rank's death or absence."""
     has_death = any(
         rank.process.has_died and not rank.events and rank.process.exit_status != -15
-        for rank in job.ranks.values()
+        for rank in case.ranks.values()
     )
     for topic in _MEANINGS:
         is_doubtful = topic in _MAY_BE_AN_EFFECT and has_death
-        is_doubtful |= topic is Topic.MODELS and bool(job.waits)
-        if not is_doubtful and (finding := _of(job, topic, only_early=topic is not Topic.HARDWARE)):
+        is_doubtful |= topic is Topic.MODELS and bool(case.waits)
+        if not is_doubtful and (
+            finding := _of(case, topic, only_early=topic is not Topic.HARDWARE)
+        ):
             return finding
     return None
 
 
-def last_resort(job: Case) -> Finding | None:
-    return _of(job, Topic.FABRIC, only_early=False) or _of(job, Topic.NEVER_MET, only_early=False)
+def last_resort(case: Case) -> Finding | None:
+    return _of(case, Topic.FABRIC, only_early=False) or _of(case, Topic.NEVER_MET, only_early=False)
 
 
-def _of(job: Case, topic: Topic, *, only_early: bool) -> Finding | None:
-    made = [c for c in job.world.complaints if c.topic is topic and (c.is_early or not only_early)]
+def _of(case: Case, topic: Topic, *, only_early: bool) -> Finding | None:
+    made = [c for c in case.world.complaints if c.topic is topic and (c.is_early or not only_early)]
     if not made:
         return None
     meaning = _MEANINGS[topic]
     ranks = sorted({rank for complaint in made for rank in complaint.ranks})
     is_own = topic in (Topic.HARDWARE, Topic.SHARED_GPU, Topic.UNUSED)
-    errors = (job.ranks[rank].process.fatal for rank in ranks if rank in job.ranks)
+    errors = (case.ranks[rank].process.fatal for rank in ranks if rank in case.ranks)
     return Finding(
         kind=meaning.kind,
         blame=meaning.blame,
-        culprits=tuple(ranks) if is_own else _unheard(job, made[0], ranks),
-        cause=next((describe.span_of(job, error.stack) for error in errors if error), None),
+        culprits=tuple(ranks) if is_own else _unheard(case, made[0], ranks),
+        cause=next((describe.span_of(case, error.stack) for error in errors if error), None),
         summary=f"{meaning.summary}: {made[0].quote}",
         fix=meaning.fix,
         evidence=Evidence(
-            table=describe.table(job, ranks) if job.waits else None,
+            table=describe.table(case, ranks) if case.waits else None,
             notes=(f"it was logged by {words.ranks(ranks)}",) if ranks else (),
         ),
     )
 
 
-def _unheard(job: Case, complaint: Complaint, ranks: list[int]) -> tuple[int, ...]:
+def _unheard(case: Case, complaint: Complaint, ranks: list[int]) -> tuple[int, ...]:
     """If as many ranks have complained as are said to have joined, the rest are the missing."""
     joined = re.search(
         r"(?:worker_count|workers_joined)=(\d{1,7})|(\d{1,7})/\d+ clients", complaint.quote
     )
     is_all = joined is not None and int(joined[1] or joined[2]) == len(ranks)
-    return tuple(sorted(set(range(job.world.size)) - set(ranks))) if is_all else ()
+    return tuple(sorted(set(range(case.world.size)) - set(ranks))) if is_all else ()
 
 
-def notes(job: Case, finding: Finding) -> tuple[str, ...]:
-    said = {complaint.topic: complaint for complaint in reversed(job.world.complaints)}
+def notes(case: Case, finding: Finding) -> tuple[str, ...]:
+    said = {complaint.topic: complaint for complaint in reversed(case.world.complaints)}
     found = []
     if (first := said.pop(Topic.FIRST_EXIT, None)) and set(first.ranks).isdisjoint(
         finding.culprits

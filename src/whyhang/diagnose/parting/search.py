@@ -6,16 +6,19 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.diagnose import from_stacks, inferred
-from whyhang.diagnose.fork import Deed, Fork, Walker
-from whyhang.diagnose.forks import Forks
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.pairing import wire
-from whyhang.diagnose.segments import History, Segment, divergences
-from whyhang.diagnose.waits import is_gone
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.pairing import Pairing
+from whyhang.diagnose.pairing.slots import wire
+from whyhang.diagnose.parting import from_stacks, inferred
+from whyhang.diagnose.parting.fork import Deed, Fork, Walker
+from whyhang.diagnose.parting.forks import Forks
+from whyhang.diagnose.parting.segments import History, Segment, divergences
+from whyhang.diagnose.waiting.graph import WaitGraph
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Carries, Lane, State
 from whyhang.source.knowledge import Origin
+from whyhang.source.project import Project
 
 # Each bounds the time spent on a job whose ranks differ in many harmless ways.
 _MOST_BEHAVIOURS = 6
@@ -32,59 +35,63 @@ class Parting:
     calls_ago: int = 0  # how many collectives paired up wrongly before anything stopped
 
 
-def find(job: Job) -> Parting | None:
-    if not job.world.witness.has_history:
-        fork = inferred.in_sync_loop(job) or from_stacks.find(job)
-        return _with_those_alike(job, fork) if fork else None
-    if job.mismatch is None and (fork := inferred.in_pipeline(job)):
+def find(
+    project: Project, members: Membership, pairing: Pairing, graph: WaitGraph
+) -> Parting | None:
+    if not members.world.witness.has_history:
+        fork = inferred.in_sync_loop(project, members, graph) or from_stacks.find(
+            project, members, graph
+        )
+        return _with_those_alike(members, graph, fork) if fork else None
+    if pairing.mismatch is None and (fork := inferred.in_pipeline(project, members, graph)):
         return Parting(fork, (fork.culprit.rank,), (fork.other.rank,))
-    if fork := inferred.in_sync_loop(job):
-        return _with_those_alike(job, fork)
+    if fork := inferred.in_sync_loop(project, members, graph):
+        return _with_those_alike(members, graph, fork)
     forks = None
-    for lane, position in _conflicts(job):
-        forks = forks or Forks(job)
-        parting = _Search(job, forks, lane).at(position)
-        if parting and not _is_a_stages_role(job, parting.fork):
+    for lane, position in _conflicts(members, pairing, graph):
+        forks = forks or Forks(project, members, pairing)
+        parting = _Search(project, members, pairing, graph, forks, lane).at(position)
+        if parting and not _is_a_stages_role(pairing, graph, parting.fork):
             return parting
-    fork = from_stacks.at_the_mismatch(job)
-    return _with_those_alike(job, fork) if fork else None
+    fork = from_stacks.at_the_mismatch(project, members, pairing)
+    return _with_those_alike(members, graph, fork) if fork else None
 
 
-def _is_a_stages_role(job: Job, fork: Fork) -> bool:
+def _is_a_stages_role(pairing: Pairing, graph: WaitGraph, fork: Fork) -> bool:
     """Ranks that only exchange messages are meant to go different ways by their number."""
-    waits = [job.waits.get(walker.rank) for walker in (fork.culprit, fork.other)]
+    waits = [graph.waits.get(walker.rank) for walker in (fork.culprit, fork.other)]
     is_pairwise = all(wait and wait.call.lane.is_pairwise for wait in waits)
     is_by_rank = fork.trail is not None and fork.trail.origin is Origin.RANK
-    return is_pairwise and is_by_rank and bool(job.cycle) and job.mismatch is None
+    return is_pairwise and is_by_rank and bool(graph.cycle) and pairing.mismatch is None
 
 
-def _with_those_alike(job: Job, fork: Fork) -> Parting:
+def _with_those_alike(members: Membership, graph: WaitGraph, fork: Fork) -> Parting:
     """The culprits are all that wait where this one does."""
-    events = {number: wait.event for number, wait in job.waits.items()} | job.unpaired
+    events = {number: wait.event for number, wait in graph.waits.items()} | {**graph.unpaired}
     places = {number: user_frames(event.stack) for number, event in events.items()}
-    culprits = {n for n in job.ranks if places.get(n) == places.get(fork.culprit.rank)}
-    return Parting(fork, tuple(sorted(culprits)), tuple(sorted(job.ranks.keys() - culprits)))
+    culprits = {n for n in members.ranks if places.get(n) == places.get(fork.culprit.rank)}
+    return Parting(fork, tuple(sorted(culprits)), tuple(sorted(members.ranks.keys() - culprits)))
 
 
-def _conflicts(job: Job) -> list[tuple[Lane, int]]:
+def _conflicts(members: Membership, pairing: Pairing, graph: WaitGraph) -> list[tuple[Lane, int]]:
     """The places where the ranks' calls stop pairing, the most telling first."""
-    if job.mismatch is not None:
-        return [(job.mismatch.lane, job.mismatch.position)]
-    if not job.in_trouble:
+    if pairing.mismatch is not None:
+        return [(pairing.mismatch.lane, pairing.mismatch.position)]
+    if not members.in_trouble:
         return []
-    roots = job.cycle or [
-        number for number, wait in job.waits.items() if not wait.needs.isdisjoint(job.roots)
+    roots = graph.cycle or [
+        number for number, wait in graph.waits.items() if not wait.needs.isdisjoint(graph.roots)
     ]
-    waits = [job.waits[number] for number in roots]
+    waits = [graph.waits[number] for number in roots]
     waits.sort(key=lambda wait: wait.event.time)
     found = []
     for wait in waits:
         lane = wait.call.lane
         if lane.carries is not Carries.COLLECTIVES:
             # These have no history of their own, so the last call that the ranks shared will do.
-            shared = [each for each in job.pairing.lanes if set(each.members) >= set(lane.members)]
+            shared = [each for each in pairing.lanes if set(each.members) >= set(lane.members)]
             lane = min(shared, key=lambda each: (-len(each.members), each.index), default=lane)
-        counts = [job.ranks[n].counts.get(lane, 0) for n in lane.members if n in job.ranks]
+        counts = [members.ranks[n].counts.get(lane, 0) for n in lane.members if n in members.ranks]
         found.append(
             (lane, min(count for count in counts if count is not None) if any(counts) else 0)
         )
@@ -92,10 +99,22 @@ def _conflicts(job: Job) -> list[tuple[Lane, int]]:
 
 
 class _Search:
-    def __init__(self, job: Job, forks: Forks, lane: Lane) -> None:
-        self._job, self._forks = job, forks
-        members = [n for n in lane.members if n in job.ranks and not _was_cut_short(job, n)]
-        self._histories = {number: History(job, number, lane) for number in members}
+    def __init__(
+        self,
+        project: Project,
+        members: Membership,
+        pairing: Pairing,
+        graph: WaitGraph,
+        forks: Forks,
+        lane: Lane,
+    ) -> None:
+        self._project, self._members, self._pairing = project, members, pairing
+        self._graph, self._forks = graph, forks
+        self._histories = {
+            number: History(members, graph, number, lane)
+            for number in lane.members
+            if number in members.ranks and not _was_cut_short(members, pairing, graph, number)
+        }
 
     def at(self, position: int) -> Parting | None:
         """A skipped call can pair wrongly for a long time, so the stall's place may be innocent."""
@@ -115,7 +134,7 @@ class _Search:
         ahead = tuple(number for number in batches if number not in behind)
         segment = self._histories[behind[0]].segment(position)
         call = segment and segment[-1].event
-        fork = inferred.skipped_long_ago(self._job, ahead[0], behind[0], call) if call else None
+        fork = inferred.skipped_long_ago(self._project, ahead[0], behind[0], call) if call else None
         return Parting(fork, ahead, behind) if fork else None
 
     def _look_back(self, stall: int) -> Parting | None:
@@ -161,7 +180,7 @@ class _Search:
 
     def _would_pair(self, one: int, other: int) -> bool:
         """Then it is the call of a third rank that holds them up."""
-        slot = self._job.mismatch
+        slot = self._pairing.mismatch
         calls = slot.calls if slot and slot.is_mismatch else {}
         return one in calls and other in calls and wire(calls[one]) == wire(calls[other])
 
@@ -209,7 +228,7 @@ class _Search:
             if fork and not self._may_yet_call(fork):
                 yield fork
         segments = {one: pair[0], other: pair[1]}
-        fork = self._forks.across(segments) or inferred.silent_backward(self._job, segments)
+        fork = self._forks.across(segments) or inferred.silent_backward(self._project, segments)
         if fork and not self._may_yet_call(fork):
             yield fork
 
@@ -217,15 +236,15 @@ class _Search:
         """Both arms make the same call, as for the root of a broadcast and the others."""
         events = (walker.hop[1].event for walker in (fork.culprit, fork.other))
         places = {e and e.call and (e.call.lane, e.call.position) for e in events}
-        have_paired = len(places) == 1 and None not in places and self._job.mismatch is None
+        have_paired = len(places) == 1 and None not in places and self._pairing.mismatch is None
         return fork.deed is Deed.OTHER_CALL and have_paired
 
     def _may_yet_call(self, fork: Fork) -> bool:
         """A rank that is still at work has skipped nothing: it may call from another line."""
-        ranks = (self._job.ranks[walker.rank] for walker in (fork.culprit, fork.other))
-        at_work = any(rank.number not in self._job.waits and not is_gone(rank) for rank in ranks)
+        ranks = (self._members.ranks[walker.rank] for walker in (fork.culprit, fork.other))
+        at_work = any(rank.number not in self._graph.waits and not is_gone(rank) for rank in ranks)
         is_final = fork.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and fork.seen
-        return at_work and not is_final and self._job.mismatch is None
+        return at_work and not is_final and self._pairing.mismatch is None
 
     def _has_slipped(self, pair: tuple[Segment, Segment], ranks: tuple[int, int]) -> bool:
         """Calls from different lines pair in healthy jobs too, but then no rank makes both."""
@@ -259,7 +278,7 @@ def _is_slip(fork: Fork) -> bool:
     return fork.deed is Deed.CAUGHT or (fork.deed is not Deed.OTHER_CALL and fork.trail is not None)
 
 
-def _was_cut_short(job: Job, number: int) -> bool:
+def _was_cut_short(members: Membership, pairing: Pairing, graph: WaitGraph, number: int) -> bool:
     """A rank that was killed, or died of an exception, took no branch to get away."""
-    has_called = job.mismatch is not None and number in job.mismatch.events
-    return job.ranks[number].process.has_died and number not in job.waits and not has_called
+    has_called = pairing.mismatch is not None and number in pairing.mismatch.events
+    return members.ranks[number].process.has_died and number not in graph.waits and not has_called

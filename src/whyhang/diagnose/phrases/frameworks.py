@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
 from whyhang.model.code import passes_through
 
 
@@ -66,8 +66,8 @@ _SYNC = Framework(
 )
 
 
-def in_use(job: Job) -> Framework | None:
-    stacks = {event.stack for rank in job.ranks.values() for event in rank.events}
+def in_use(case: Case) -> Framework | None:
+    stacks = {event.stack for rank in case.ranks.values() for event in rank.events}
     for framework in (_LIGHTNING, _TRANSFORMERS, _ACCELERATE, _SYNC):
         if any(
             passes_through(stack, package) for stack in stacks for package in framework.packages

@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from whyhang.diagnose.segments import Hop
+from whyhang.diagnose.parting.segments import Hop
 from whyhang.source import definitions, handlers
 from whyhang.source.flow import TAKEN, spelling
 from whyhang.source.locate import Path, Point

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from whyhang.diagnose.waits import Wait, is_gone
+from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.waiting.waits import Wait
 from whyhang.model.code import Stack, passes_through, user_frame
 from whyhang.model.events import Act
 from whyhang.model.process import Activity, Process

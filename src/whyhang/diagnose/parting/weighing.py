@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ast
 
-from whyhang.diagnose.fork import Deed, Fork, Walker
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.segments import Mark
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.parting import variables
+from whyhang.diagnose.parting.fork import Deed, Fork, Walker
+from whyhang.diagnose.parting.segments import Mark
 from whyhang.model.code import below_user
 from whyhang.model.events import Act, Event, State
 from whyhang.source import evaluate
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, reach
 from whyhang.source.jumps import jump_on, loops_around
 from whyhang.source.knowledge import Origin
-from whyhang.source.locate import Path, Point
+from whyhang.source.locate import Path, Point, locate
 from whyhang.source.origins import Trail, trace_branch
+from whyhang.source.project import Project
 from whyhang.source.routes import Map
 
 # How much each kind of support counts. Only their order matters.
@@ -22,8 +24,8 @@ SEEN, CAUGHT, _TRACED, _TRACED_TO_CHANCE, HINT = 8, 7, 6, 4, 1
 
 
 class Scales:
-    def __init__(self, job: Job, known: Map) -> None:
-        self._job, self._map = job, known
+    def __init__(self, project: Project, members: Membership, known: Map) -> None:
+        self._project, self._members, self._map = project, members, known
 
     def weigh(self, path: Path, walkers: dict[int, Walker], is_only_way: bool) -> Fork | None:
         calls = [self._map.has_collective(path, edge) for edge in (TAKEN, NOT_TAKEN)]
@@ -40,7 +42,7 @@ class Scales:
         callers = tuple(
             (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
         )
-        trail = trace_branch(self._job.project, point.node, point.function, callers)
+        trail = trace_branch(self._project, point.node, point.function, callers)
         traced = (
             0 if trail is None else _TRACED_TO_CHANCE if trail.origin is Origin.RANDOM else _TRACED
         )
@@ -59,13 +61,12 @@ class Scales:
 
     def is_ruled_out(self, point: Point, edge: int, walker: Walker) -> bool:
         """By a test on the rank alone, here or in a branch that leads here."""
-        known = self._job.known(walker.rank)
+        known = variables.known(self._members, walker.rank)
         around = [
             guard for guard in point.function.flow.guards(point.node) if guard[0] is not point.node
         ]
         return any(
-            evaluate.truth(self._job.project, branch.test, point.function, known)
-            is (way == NOT_TAKEN)
+            evaluate.truth(self._project, branch.test, point.function, known) is (way == NOT_TAKEN)
             for branch, way in [(point.node, edge), *around]
             if is_condition(branch) and branch.test
         )
@@ -76,8 +77,8 @@ class Scales:
             return 0
         count = 0
         for edge, walker in walkers.items():
-            known = self._job.known(walker.rank, point.function)
-            truth = evaluate.truth(self._job.project, point.node.test, point.function, known)
+            known = variables.known(self._members, walker.rank, point.function)
+            truth = evaluate.truth(self._project, point.node.test, point.function, known)
             count += 0 if truth is None else 1 if truth is (edge == TAKEN) else -1
         return count
 
@@ -95,10 +96,10 @@ class Scales:
         assert point.node.test is not None
         lengths = [
             evaluate.length(
-                self._job.project,
+                self._project,
                 point.node.test,
                 point.function,
-                self._job.known(rank, point.function),
+                variables.known(self._members, rank, point.function),
             )
             for rank in (walkers[TAKEN].rank, walkers[NOT_TAKEN].rank)
         ]
@@ -131,7 +132,7 @@ class Scales:
         return Deed.SKIPPED, 1 - calling, jumps[1 - calling]
 
     def _stays_in_loop(self, path: Path, walker: Walker) -> bool:
-        end, depth = path_of(self._job, walker.hop[1]), len(path) - 1
+        end, depth = path_of(self._project, walker.hop[1]), len(path) - 1
         if (
             len(end) <= depth
             or end[:depth] != path[:depth]
@@ -148,24 +149,24 @@ class Scales:
         return path[-1].node in reach([end[depth].node], outside)
 
     def _most_batches(self, rank: int, like: Event) -> int:
-        events = self._job.ranks[rank].events
+        events = self._members.ranks[rank].events
         fetched = (e for e in events if e.act is Act.BATCH and e.state is State.DONE)
         return max((event.batch for event in fetched if event.stack == like.stack), default=0)
 
     def _last_batch(self, loop: Path, walker: Walker) -> Event | None:
         """The last batch that this loop asked for before the end of the hop."""
         end = walker.hop[1].event
-        for event in reversed(self._job.ranks[walker.rank].events):
+        for event in reversed(self._members.ranks[walker.rank].events):
             if event.act is Act.BATCH and (end is None or event.time <= end.time):
-                path = path_of(self._job, Mark.of(event))
+                path = path_of(self._project, Mark.of(event))
                 fetch = path[len(loop) - 1].node if len(path) >= len(loop) else None
                 if fetch and fetch.next == [loop[-1].node] and path[: len(loop) - 1] == loop[:-1]:
                     return event
         return None
 
 
-def path_of(job: Job, mark: Mark) -> Path:
-    return job.locate(mark.stack, "__next__" if mark.act is Act.BATCH else "")
+def path_of(project: Project, mark: Mark) -> Path:
+    return locate(project, mark.stack, "__next__" if mark.act is Act.BATCH else "")
 
 
 def first_turn(mark: Mark) -> int | None:

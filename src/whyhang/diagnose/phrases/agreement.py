@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from whyhang.diagnose import frameworks
-from whyhang.diagnose.fork import Deed, Fork
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.parting.fork import Deed, Fork
+from whyhang.diagnose.parting.variables import known
+from whyhang.diagnose.phrases import frameworks
 from whyhang.model.finding import Edit
 from whyhang.source import edits
 from whyhang.source.flow import TAKEN, within
@@ -31,10 +32,10 @@ class Dialect:
     device: str  # an argument, with its comma
 
     @staticmethod
-    def of(job: Job, module: Module | None) -> Dialect:
+    def of(case: Case, module: Module | None) -> Dialect:
         devices = {
             e.call.device.partition(":")[0]
-            for r in job.ranks.values()
+            for r in case.ranks.values()
             for e in r.events
             if e.call and not e.call.lane.blocks_host
         }
@@ -52,9 +53,9 @@ class Dialect:
         ]
 
 
-def agree(job: Job, fork: Fork) -> Remedy:
+def agree(case: Case, fork: Fork) -> Remedy:
     module, statement = fork.point.function.module, fork.point.node.syntax
-    dialect, framework = Dialect.of(job, module), frameworks.in_use(job)
+    dialect, framework = Dialect.of(case, module), frameworks.in_use(case)
     if remedy := _at_the_source(fork, dialect):
         return remedy
     if framework is not None:
@@ -67,8 +68,8 @@ def agree(job: Job, fork: Fork) -> Remedy:
     if isinstance(statement, ast.If | ast.While) and edits.starts_line(module, statement):
         remedy = (
             _hoist(fork, statement, dialect)
-            or _average(job, fork, dialect)
-            or _vote(job, fork, statement, dialect)
+            or _average(case, fork, dialect)
+            or _vote(case, fork, statement, dialect)
         )
     if remedy is not None:
         return Remedy(remedy.text, imports + remedy.edits)
@@ -97,7 +98,7 @@ def _at_the_source(fork: Fork, dialect: Dialect) -> Remedy | None:
     return None
 
 
-def _average(job: Job, fork: Fork, dialect: Dialect) -> Remedy | None:
+def _average(case: Case, fork: Fork, dialect: Dialect) -> Remedy | None:
     """If the test rests on one measurement, such as a validation loss, share that."""
     function, module = fork.point.function, fork.point.function.module
     if (
@@ -106,7 +107,7 @@ def _average(job: Job, fork: Fork, dialect: Dialect) -> Remedy | None:
         or isinstance(fork.jump, ast.Continue)
     ):
         return None
-    values = job.known(fork.other.rank, function).values
+    values = known(case.members, fork.other.rank, function).values
     for hop in reversed(fork.trail.hops):
         made, name = hop.definition, module.quote(hop.syntax) if hop.function is function else ""
         statement = made and made.node.syntax
@@ -123,24 +124,24 @@ def _average(job: Job, fork: Fork, dialect: Dialect) -> Remedy | None:
             f"{dialect.dist}.all_reduce({total})",
             f"{name} = {total}.item() / {dialect.dist}.get_world_size()",
         ])  # fmt: skip
-        if _equalises(job, fork, edit):
+        if _equalises(case, fork, edit):
             return Remedy(
                 f"give every rank the same `{name}` before anything is decided by it", (edit,)
             )
     return None
 
 
-def _equalises(job: Job, fork: Fork, edit: Edit) -> bool:
+def _equalises(case: Case, fork: Fork, edit: Edit) -> bool:
     module, test = fork.point.function.module, fork.point.node.test
     assert test is not None
-    project = job.project.with_text(module.file, edits.apply(module.text, [edit]))
+    project = case.project.with_text(module.file, edits.apply(module.text, [edit]))
     line = test.lineno + len(edit.new) * (edit.line <= test.lineno)
     function = project.modules[module.file].function_at(line, fork.point.function.name)
     branches = [node for node in function.flow.nodes if node.test and node.test.lineno == line]
     return not any(trace_branch(project, branch, function) for branch in branches)
 
 
-def _vote(job: Job, fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
+def _vote(case: Case, fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
     """All ranks go the culprit's way if one would: the other way may need what that rank lacks."""
     function, module = fork.point.function, fork.point.function.module
     outer = [
@@ -148,7 +149,7 @@ def _vote(job: Job, fork: Fork, statement: ast.If | ast.While, dialect: Dialect)
         for branch, _ in function.flow.guards(fork.point.node)
         if branch.syntax in list(module.ancestors(statement))
     ]
-    if any(isinstance(b.syntax, ast.If) and trace_branch(job.project, b, function) for b in outer):
+    if any(isinstance(b.syntax, ast.If) and trace_branch(case.project, b, function) for b in outer):
         return None  # not every rank gets here
     if fork.trail and fork.trail.origin is Origin.RANK:
         return None

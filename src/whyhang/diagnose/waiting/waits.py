@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from whyhang.diagnose.pairing import Pairing, Slot, wire
+from whyhang.diagnose.membership.ranks import is_forming, is_gone, thread_of
+from whyhang.diagnose.pairing import Pairing
+from whyhang.diagnose.pairing.slots import Slot, wire
 from whyhang.model.code import passes_through
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State
 from whyhang.model.process import Activity, Thread
@@ -201,25 +203,3 @@ def _only_sends(number: int, call: Call) -> bool:
     return call.op == "send" or call.op in (
         ("broadcast", "scatter") if is_root else ("reduce", "gather")
     )
-
-
-def thread_of(rank: Rank, event: Event) -> Thread | None:
-    return next((thread for thread in rank.process.threads if thread.id == event.thread), None)
-
-
-def has_left(rank: Rank) -> bool:
-    """It has called destroy_process_group, or gone on to another world."""
-    recent = next(
-        (event for event in reversed(rank.events) if event.act in (Act.CALL, Act.DESTROY)), None
-    )
-    return rank.moved_on or (recent is not None and recent.act is Act.DESTROY)
-
-
-def is_gone(rank: Rank) -> bool:
-    return not rank.process.alive or has_left(rank)
-
-
-def is_forming(rank: Rank) -> bool:
-    """Its last deed is an init_process_group that has not returned, or has failed."""
-    last = rank.events[-1] if rank.events else None
-    return last is not None and last.act is Act.INIT and last.state is not State.DONE

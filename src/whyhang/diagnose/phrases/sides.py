@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from whyhang.diagnose import describe
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.parting import Parting
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.variables import known
+from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.events import Act
 from whyhang.model.finding import Row, Table
@@ -22,13 +23,13 @@ INFERRED = "the branch is inferred from the source and the ranks' last calls"
 LATER = "the values were read at the stall, which may be later than the branch"
 
 
-def table(job: Job, parting: Parting, rows: list[Row]) -> Table:
+def table(case: Case, parting: Parting, rows: list[Row]) -> Table:
     sides = (parting.culprits, parting.others)
-    return Table(tuple(map(words.ranks, sides)), (*rows, *describe.standing_rows(job, sides)))
+    return Table(tuple(map(words.ranks, sides)), (*rows, *describe.standing_rows(case, sides)))
 
 
 def value_rows(
-    job: Job, point: Point, trail: Trail | None, sides: dict[int, tuple[int, ...]]
+    case: Case, point: Point, trail: Trail | None, sides: dict[int, tuple[int, ...]]
 ) -> list[Row]:
     """The variables behind a branch. `sides` is the ranks that took each edge, by column."""
     test, function = point.node.test, point.function
@@ -37,7 +38,7 @@ def value_rows(
     nearby = [hop.syntax for hop in (trail.hops if trail else ()) if hop.function is function]
     expressions = [test, *(syntax for syntax in nearby if isinstance(syntax, ast.expr))]
     read = [
-        [_readings(expressions, values) for values in _fitting(job, point, edge, ranks)]
+        [_readings(expressions, values) for values in _fitting(case, point, edge, ranks)]
         for edge, ranks in sides.items()
     ]
     names = dict.fromkeys(name for side in read for readings in side for name in readings)
@@ -50,20 +51,20 @@ def value_rows(
     return [row for row in telling if row.label != "rank"][:_MOST_VALUES]
 
 
-def _fitting(job: Job, point: Point, edge: int, ranks: tuple[int, ...]) -> Iterator[Values]:
+def _fitting(case: Case, point: Point, edge: int, ranks: tuple[int, ...]) -> Iterator[Values]:
     """Values that contradict the way a rank went are of a later turn, and would mislead."""
     for number in ranks:
-        known, test = job.known(number, point.function), point.node.test
-        truth = evaluate.truth(job.project, test, point.function, known) if test else None
+        seen, test = known(case.members, number, point.function), point.node.test
+        truth = evaluate.truth(case.project, test, point.function, seen) if test else None
         if point.node.role is Role.LOOP or truth is not (edge != TAKEN):
-            yield known.values
+            yield seen.values
 
 
 def _readings(expressions: list[ast.expr], values: Values) -> dict[str, str]:
     return dict(pair for each in expressions for pair in evaluate.readings(each, values).items())
 
 
-def slip_note(job: Job, parting: Parting) -> tuple[str, ...]:
+def slip_note(case: Case, parting: Parting) -> tuple[str, ...]:
     if not parting.calls_ago:
         return ()
     last = parting.fork.culprit.hop[0].event

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from whyhang.diagnose.fork import Walker
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.pairing import ROOTED
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.pairing.slots import ROOTED
+from whyhang.diagnose.parting.fork import Walker
 from whyhang.model import words
 from whyhang.model.code import (
     Frame,
@@ -25,6 +25,7 @@ from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Excerpt, Row, Table
 from whyhang.source import showing
 from whyhang.source.flow import Role
+from whyhang.source.locate import locate
 from whyhang.source.origins import Trail
 
 _MOST_COLUMNS = 4
@@ -47,24 +48,24 @@ _PURPOSES = (
 TRAINING = ("gradients", "buffers", "DDP's forward", "FSDP", "SyncBatchNorm")
 
 
-def file(job: Job, path: str) -> str:
-    folder = job.snapshot.folder
-    if name := job.snapshot.libraries.get(path) or job.snapshot.cells.get(path):
+def file(case: Case, path: str) -> str:
+    folder = case.snapshot.folder
+    if name := case.snapshot.libraries.get(path) or case.snapshot.cells.get(path):
         return name
     return path.removeprefix(os.path.join(folder, "")) if folder else path
 
 
-def place(job: Job, at: Span | Frame) -> str:
+def place(case: Case, at: Span | Frame) -> str:
     library = at.library if isinstance(at, Frame) else None
-    return f"{library or file(job, at.file)}:{at.line}"
+    return f"{library or file(case, at.file)}:{at.line}"
 
 
-def span_of(job: Job, stack: Stack, inside: str = "") -> Span | None:
+def span_of(case: Case, stack: Stack, inside: str = "") -> Span | None:
     """The user's innermost line, narrowed to the call that it is making if that can be told."""
     frame = user_frame(stack)
     if frame is None:
         return None
-    path = job.locate(stack[: len(stack) - len(below_user(stack)) + 1], inside)
+    path = locate(case.project, stack[: len(stack) - len(below_user(stack)) + 1], inside)
     if not path or path[-1].function.module.file != frame.file:
         return frame.span
     node, module = path[-1].node, path[-1].function.module
@@ -74,17 +75,17 @@ def span_of(job: Job, stack: Stack, inside: str = "") -> Span | None:
     return Span(frame.file, frame.line)
 
 
-def excerpt(job: Job, span: Span | None, label: str, *, below: int = 0) -> tuple[Excerpt, ...]:
+def excerpt(case: Case, span: Span | None, label: str, *, below: int = 0) -> tuple[Excerpt, ...]:
     if span is None:
         return ()
-    text, module = job.snapshot.sources.get(span.file, ""), job.project.modules.get(span.file)
+    text, module = case.snapshot.sources.get(span.file, ""), case.project.modules.get(span.file)
     function = module.function_at(span.line).name if module else ""
-    return showing.excerpt(text, span, file(job, span.file), function, label, below)
+    return showing.excerpt(text, span, file(case, span.file), function, label, below)
 
 
-def code(job: Job, stack: Stack) -> str:
+def code(case: Case, stack: Stack) -> str:
     """The user's innermost call in brief, such as `DDP(...)` or `backward()`; empty if unknown."""
-    path = job.locate(stack[: len(stack) - len(below_user(stack)) + 1])
+    path = locate(case.project, stack[: len(stack) - len(below_user(stack)) + 1])
     call = path[-1].node.syntax if path else None
     if not isinstance(call, ast.Call):
         return ""
@@ -96,31 +97,31 @@ def code(job: Job, stack: Stack) -> str:
     return f"{showing.shorten(called)}({'...' if call.args or call.keywords else ''})"
 
 
-def site(job: Job, stack: Stack) -> str:
+def site(case: Case, stack: Stack) -> str:
     """`DDP(...), train.py:32`."""
     frameworks = [frame for frame in stack if frame.is_in_framework]
     frame = user_frame(stack) or next(reversed(frameworks or stack), None)
     if frame is None:
         return _NOWHERE
-    written = code(job, stack) if frame.library is None else ""
+    written = code(case, stack) if frame.library is None else ""
     return (
-        f"{written}, {place(job, frame)}"
+        f"{written}, {place(case, frame)}"
         if written
-        else f"{place(job, frame)} in {frame.function}".removesuffix(" in <module>")
+        else f"{place(case, frame)} in {frame.function}".removesuffix(" in <module>")
     )
 
 
-def callers(job: Job, stack: Stack) -> str:
+def callers(case: Case, stack: Stack) -> str:
     """`main (train.py:54) > backward (train.py:24)`."""
     frames = [frame for frame in user_frames(stack) if frame.function != "<module>"] or user_frames(
         stack
     )
-    return " > ".join(f"{frame.function} ({place(job, frame)})" for frame in frames[-5:])
+    return " > ".join(f"{frame.function} ({place(case, frame)})" for frame in frames[-5:])
 
 
-def callers_note(job: Job, stack: Stack) -> tuple[str, ...]:
+def callers_note(case: Case, stack: Stack) -> tuple[str, ...]:
     has_callers = sum(frame.function != "<module>" for frame in user_frames(stack)) > 1
-    return (f"reached through {callers(job, stack)}",) if has_callers else ()
+    return (f"reached through {callers(case, stack)}",) if has_callers else ()
 
 
 def purpose(stack: Stack) -> str:
@@ -150,46 +151,48 @@ def call(event: Event) -> str:
     return f"{text} ({purpose(event.stack)})" if purpose(event.stack) else text
 
 
-def next_call(job: Job, walker: Walker) -> str:
+def next_call(case: Case, walker: Walker) -> str:
     """The collective that a rank made next after a fork, in the user's words."""
-    events, first = job.ranks[walker.rank].events, walker.hop[1].event
+    events, first = case.ranks[walker.rank].events, walker.hop[1].event
     onward = next((events[at:] for at, each in enumerate(events) if each is first), ())
     made = next((each for each in onward if each.act in (Act.CALL, Act.BACKWARD)), None)
     if made is None:
         return "a collective"
-    written = code(job, made.stack)
+    written = code(case, made.stack)
     if made.call is None or made.call.op in written:
         return f"`{written}`" if written else made.call.op if made.call else "backward"
     return f"the {made.call.op} inside `{written}`" if written else f"a {made.call.op}"
 
 
-def standing(job: Job, number: int) -> tuple[str, str, str]:
+def standing(case: Case, number: int) -> tuple[str, str, str]:
     """Where the rank is, or was last, what it is doing there, and what a record calls that."""
-    event = (job.mismatch and job.mismatch.events.get(number)) or job.left_behind.get(number)
-    event = event or (job.waits[number].event if number in job.waits else None)
+    event = (case.mismatch and case.mismatch.events.get(number)) or case.graph.left_behind.get(
+        number
+    )
+    event = event or (case.waits[number].event if number in case.waits else None)
     if event is None:
-        return *_outside_a_call(job, number), ""
-    return site(job, event.stack), call(event), event.call.label if event.call else ""
+        return *_outside_a_call(case, number), ""
+    return site(case, event.stack), call(event), event.call.label if event.call else ""
 
 
-def _outside_a_call(job: Job, number: int) -> tuple[str, str]:
-    rank = job.ranks[number]
-    last, thread = rank.events[-1] if rank.events else None, job.working_thread(number)
+def _outside_a_call(case: Case, number: int) -> tuple[str, str]:
+    rank = case.ranks[number]
+    last, thread = rank.events[-1] if rank.events else None, case.members.working_thread(number)
     if last and last.act in (Act.INIT, Act.DESTROY) and last.state is State.ENTERED:
-        return site(job, last.stack), call(last)
+        return site(case, last.stack), call(last)
     if rank.process.alive and thread and (user_frame(thread.stack) or (thread.stack and not last)):
-        return site(job, thread.stack), "no collective"
+        return site(case, thread.stack), "no collective"
     if last and last.act is Act.DESTROY:
-        return site(job, last.stack), "none: it has left the group"
+        return site(case, last.stack), "none: it has left the group"
     if rank.process.fatal and user_frame(rank.process.fatal.stack):
-        return site(job, rank.process.fatal.stack), "none: it has died"
-    where = f"after {site(job, last.stack)}" if last and last.stack else _NOWHERE
+        return site(case, rank.process.fatal.stack), "none: it has died"
+    where = f"after {site(case, last.stack)}" if last and last.stack else _NOWHERE
     return where, "no collective" if rank.process.alive else "none: it has ended"
 
 
-def standing_rows(job: Job, sides: Iterable[Iterable[int]]) -> list[Row]:
-    described = [[standing(job, number) for number in side] for side in sides]
-    labels = ("is at", "waits in") if job.is_stalled else ("was at", "called")
+def standing_rows(case: Case, sides: Iterable[Iterable[int]]) -> list[Row]:
+    described = [[standing(case, number) for number in side] for side in sides]
+    labels = ("is at", "waits in") if case.members.is_stalled else ("was at", "called")
     rows = [
         Row(label, tuple(words.listed(dict.fromkeys(s[at] for s in side), 2) for side in described))
         for at, label in enumerate((*labels, "recorded as"))
@@ -213,36 +216,40 @@ def odd_ones_out(groups: list[list[int]]) -> tuple[int, ...]:
     )
 
 
-def table(job: Job, culprits: Iterable[int] = ()) -> Table | None:
+def table(case: Case, culprits: Iterable[int] = ()) -> Table | None:
     """Where every rank stands, the culprits first."""
     guilty = set(culprits)
-    sides = by_behaviour(job.ranks, lambda number: (number in guilty, standing(job, number)))
+    sides = by_behaviour(case.ranks, lambda number: (number in guilty, standing(case, number)))
     sides.sort(key=lambda side: (side[0] not in guilty, -len(side)))
     if len(sides) > _MOST_COLUMNS:
         sides[_MOST_COLUMNS - 1 :] = [
             [number for side in sides[_MOST_COLUMNS - 1 :] for number in side]
         ]
     return (
-        Table(tuple(map(words.ranks, sides)), tuple(standing_rows(job, sides))) if sides else None
+        Table(tuple(map(words.ranks, sides)), tuple(standing_rows(case, sides))) if sides else None
     )
 
 
-def while_others_wait(job: Job, culprits: Iterable[int]) -> str:
+def while_others_wait(case: Case, culprits: Iterable[int]) -> str:
     """The end of a summary: ` while rank 1 waits for it in all_reduce`, or nothing."""
     guilty = list(culprits)
-    waiting = job.waiting_for(guilty)
+    waiting = case.graph.waiting_for(guilty)
     if not waiting:
         return ""
-    ops = {job.waits[number].call.op for number in waiting}
-    verb = words.ranks_do(waiting, "waits") if job.is_stalled else f"{words.ranks(waiting)} waited"
+    ops = {case.waits[number].call.op for number in waiting}
+    verb = (
+        words.ranks_do(waiting, "waits")
+        if case.members.is_stalled
+        else f"{words.ranks(waiting)} waited"
+    )
     return f" while {verb} for {'it' if len(guilty) == 1 else 'them'}" + (
         f" in {ops.pop()}" if len(ops) == 1 else ""
     )
 
 
-def why(job: Job, subject: str, trail: Trail | None) -> str:
-    return showing.why(subject, trail, lambda span: place(job, span))
+def why(case: Case, subject: str, trail: Trail | None) -> str:
+    return showing.why(subject, trail, lambda span: place(case, span))
 
 
-def relative(job: Job, span: Span | None) -> Span | None:
-    return span and replace(span, file=file(job, span.file))
+def relative(case: Case, span: Span | None) -> Span | None:
+    return span and replace(span, file=file(case, span.file))

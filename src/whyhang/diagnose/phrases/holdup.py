@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from whyhang.diagnose import describe
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.case import Case
+from whyhang.diagnose.phrases import describe
 from whyhang.model.code import below_user, passes_through, user_frame
 from whyhang.model.finding import Blame, Edit, Excerpt
 from whyhang.model.process import Activity, Process, Raised, Thread
 from whyhang.source import edits, locks, showing
+from whyhang.source.locate import locate
 
 _DOING = {
     Activity.RUNNING: "is computing or spinning",
@@ -64,11 +65,11 @@ def doing(process: Process, thread: Thread) -> str:
     return _DOING[thread.activity]
 
 
-def lead(job: Job, process: Process, thread: Thread) -> Lead:
+def lead(case: Case, process: Process, thread: Thread) -> Lead:
     return (
         _stale_build_lock(thread)
-        or _kept_lock(job, thread)
-        or _dead_helper(job, process, thread)
+        or _kept_lock(case, thread)
+        or _dead_helper(case, process, thread)
         or Lead(_FIXES[thread.activity])
     )
 
@@ -86,8 +87,8 @@ def _stale_build_lock(thread: Thread) -> Lead | None:
     )
 
 
-def _kept_lock(job: Job, thread: Thread) -> Lead | None:
-    path = job.locate(thread.stack)
+def _kept_lock(case: Case, thread: Thread) -> Lead | None:
+    path = locate(case.project, thread.stack)
     leak = locks.leak(path[-1].function) if path else None
     if (
         leak is None
@@ -105,17 +106,19 @@ def _kept_lock(job: Job, thread: Thread) -> Lead | None:
         fix="release the lock on that way out too, or in a `finally`",
         why=f"an earlier call can have left at line {leak.exit.lineno} with the lock still held",
         excerpts=describe.excerpt(
-            job, module.span(leak.exit), f"leaves without `{showing.shorten(release)}`"
+            case, module.span(leak.exit), f"leaves without `{showing.shorten(release)}`"
         ),
         edits=changes,
     )
 
 
-def _dead_helper(job: Job, process: Process, thread: Thread) -> Lead | None:
+def _dead_helper(case: Case, process: Process, thread: Thread) -> Lead | None:
     """A thread, task or process that should have answered, and died instead."""
     if thread.activity not in (Activity.LOCK, Activity.CHANNEL, Activity.SLEEPING):
         return None
-    relatives = [p for p in job.snapshot.others if process.is_child_of(p) or p.is_child_of(process)]
+    relatives = [
+        p for p in case.snapshot.others if process.is_child_of(p) or p.is_child_of(process)
+    ]
     deaths = [
         (error, owner)
         for owner in (process, *relatives)
@@ -141,7 +144,9 @@ def _dead_helper(job: Job, process: Process, thread: Thread) -> Lead | None:
             f"`{frame.function}`, in {whose}, died of {error.type}{unseen}; it is probably what "
             "this waits for"
         ),
-        excerpts=describe.excerpt(job, describe.span_of(job, error.stack), f"raised {error.type}"),
+        excerpts=describe.excerpt(
+            case, describe.span_of(case, error.stack), f"raised {error.type}"
+        ),
     )
 
 

@@ -8,16 +8,26 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyhang.diagnose.fork import Deed, Fork, Walker
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.segments import Hop, Mark, Segment
-from whyhang.diagnose.weighing import CAUGHT, HINT, SEEN, Scales, first_turn, is_condition, path_of
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.pairing import Pairing
+from whyhang.diagnose.parting.fork import Deed, Fork, Walker
+from whyhang.diagnose.parting.segments import Hop, Mark, Segment
+from whyhang.diagnose.parting.weighing import (
+    CAUGHT,
+    HINT,
+    SEEN,
+    Scales,
+    first_turn,
+    is_condition,
+    path_of,
+)
 from whyhang.model.code import user_frames
 from whyhang.model.events import Act
 from whyhang.source import counters
 from whyhang.source.communication import Communication
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role
-from whyhang.source.locate import Path, Point
+from whyhang.source.locate import Path, Point, locate
+from whyhang.source.project import Project
 from whyhang.source.routes import Leg, Map, Route
 
 _ENOUGH = 2
@@ -25,14 +35,14 @@ _MOST_MARKS = 2000
 
 
 class Forks:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        marks = {Mark.of(event) for rank in job.ranks.values() for event in rank.events}
-        paths = {mark: path_of(self._job, mark) for mark in marks}
+    def __init__(self, project: Project, members: Membership, pairing: Pairing) -> None:
+        self._project, self._members, self._pairing = project, members, pairing
+        marks = {Mark.of(event) for rank in members.ranks.values() for event in rank.events}
+        paths = {mark: path_of(self._project, mark) for mark in marks}
         self._map = Map(
             filter(None, paths.values()), (paths[m] for m in marks if m.act is Act.CALL)
         )
-        self._scales = Scales(job, self._map)
+        self._scales = Scales(project, members, self._map)
         self._routes: dict[Leg, Route | None] = {}
 
     def best(self, one: Walker, other: Walker) -> Fork | None:
@@ -48,14 +58,16 @@ class Forks:
         """Nothing shows why, but one branch alone can have led to the calls that do not pair."""
         possible = {f.path: f for f in forks if f.support >= HINT and not _only_counts(f.point)}
         only = possible.popitem()[1] if len(possible) == 1 else None
-        call = only and self._job.mismatch and self._job.mismatch.events.get(only.other.rank)
+        call = (
+            only and self._pairing.mismatch and self._pairing.mismatch.events.get(only.other.rank)
+        )
         if not only or not call or only.deed not in (Deed.LEFT_LOOP, Deed.SKIPPED, Deed.RAN_OUT):
             return None
-        if len({path_of(self._job, mark) for mark in only.culprit.hop}) == 1:
+        if len({path_of(self._project, mark) for mark in only.culprit.hop}) == 1:
             return None  # it may still be in one call into a library
         *callers, point = only.path
         arm = point.function.flow.arm(point.node, 1 - only.culprit_edge)
-        way = self._job.locate(call.stack)[: len(only.path)]
+        way = locate(self._project, call.stack)[: len(only.path)]
         return only if list(way[:-1]) == callers and way and way[-1].node in arm else None
 
     def across(self, segments: dict[int, Segment]) -> Fork | None:
@@ -154,7 +166,7 @@ class Forks:
         function = fork.point.function
         if not function.is_generator or any(point.function is function for point in leg.start):
             return False
-        communication = Communication(self._job.project)
+        communication = Communication(self._project)
         return any(
             branch is not fork.point.node
             and self._scales.is_ruled_out(Point(function, branch), 1 - edge, fork.other)
@@ -194,11 +206,11 @@ class Forks:
 
     def _leg(self, hop: Hop) -> Leg | None:
         start, end = hop
-        if end.stack and not path_of(self._job, end):
+        if end.stack and not path_of(self._project, end):
             return None
         return Leg(
-            path_of(self._job, start),
-            path_of(self._job, end),
+            path_of(self._project, start),
+            path_of(self._project, end),
             first_turn(start),
             _has_raised(hop),
             start != end,

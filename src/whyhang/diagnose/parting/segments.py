@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from whyhang.diagnose.job import Job
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.waiting.graph import WaitGraph
 from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, Lane
 
@@ -35,9 +36,9 @@ Hop = tuple[Mark, Mark]
 class History:
     """One rank's marks, with the places of its calls in one lane."""
 
-    def __init__(self, job: Job, number: int, lane: Lane) -> None:
-        rank = job.ranks[number]
-        thread = job.working_thread(number)
+    def __init__(self, members: Membership, graph: WaitGraph, number: int, lane: Lane) -> None:
+        rank = members.ranks[number]
+        thread = members.working_thread(number)
         own = [event.thread for event in rank.events if event.call and event.call.lane == lane]
         caller = own[-1] if own else thread.id if thread else rank.process.pid
         events = [
@@ -49,7 +50,7 @@ class History:
         }
         if events and events[0].act is Act.INIT:
             self._places[-1] = 0
-        if number not in job.waits and not (events and events[-1].act is Act.DESTROY):
+        if number not in graph.waits and not (events and events[-1].act is Act.DESTROY):
             standing = thread.stack if thread and rank.process.alive else ()
             self._marks.append(Mark(None, standing if user_frames(standing) else ()))
 

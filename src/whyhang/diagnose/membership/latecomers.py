@@ -1,6 +1,6 @@
 """Processes that were to be ranks of a world that is still forming, and have not arrived."""
 
-from whyhang.diagnose.waits import is_forming
+from whyhang.diagnose.membership.ranks import is_forming
 from whyhang.model.code import Stack, passes_through
 from whyhang.model.process import Process
 from whyhang.model.snapshot import Rank, Snapshot, World

@@ -11,38 +11,44 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from whyhang.diagnose.fork import Deed, Fork, Walker
-from whyhang.diagnose.job import Job
-from whyhang.diagnose.segments import Hop, Mark, Segment
-from whyhang.diagnose.waits import is_gone
+from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.parting.fork import Deed, Fork, Walker
+from whyhang.diagnose.parting.segments import Hop, Mark, Segment
+from whyhang.diagnose.waiting.graph import WaitGraph
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source.flow import NOT_TAKEN, Role
 from whyhang.source.jumps import jump_on
 from whyhang.source.knowledge import Origin
-from whyhang.source.locate import Path, Point
+from whyhang.source.locate import Path, Point, locate
 from whyhang.source.origins import trace_branch
+from whyhang.source.project import Project
 
 _SYNC_LOOP = "whyhang/sync/_steps.py"
 
 
-def in_pipeline(job: Job) -> Fork | None:
+def in_pipeline(project: Project, members: Membership, graph: WaitGraph) -> Fork | None:
     """A stage has gone on without one more send or receive. Stages run different code by design."""
-    for waiter, wait in job.waits.items() if job.in_trouble else ():
+    for waiter, wait in graph.waits.items() if members.in_trouble else ():
         peer = wait.call.peer
-        if not (wait.call.lane.is_pairwise and wait.needs == {peer} and _has_gone_on(job, peer)):
+        if not (
+            wait.call.lane.is_pairwise
+            and wait.needs == {peer}
+            and _has_gone_on(members, graph, peer)
+        ):
             continue
         messages = [
             event
-            for event in job.ranks[peer].events
+            for event in members.ranks[peer].events
             if event.call and event.call.lane.is_pairwise
             if event.call.peer == waiter and event.call.op != wait.call.op
         ]
         if not messages:
             continue
         culprit, other = standing_at(peer, messages[-1]), standing_at(waiter, wait.event)
-        forks = list(_keeping_from(job, job.locate(messages[-1].stack), culprit, other))
-        batches = _shortfall(job, peer, waiter)
+        forks = list(_keeping_from(project, locate(project, messages[-1].stack), culprit, other))
+        batches = _shortfall(members, peer, waiter)
         if batches is None:
             forks.sort(key=lambda fork: fork.deed is Deed.RAN_OUT)
         elif loops := [fork for fork in forks if fork.deed is Deed.RAN_OUT]:
@@ -52,18 +58,18 @@ def in_pipeline(job: Job) -> Fork | None:
     return None
 
 
-def in_sync_loop(job: Job) -> Fork | None:
+def in_sync_loop(project: Project, members: Membership, graph: WaitGraph) -> Fork | None:
     """One rank makes a raw call inside `sync.steps`, while another waits for the turn's end."""
-    waits = job.waits if job.in_trouble else {}
+    waits = graph.waits if members.in_trouble else {}
     meeting = [n for n, wait in waits.items() if passes_through(wait.event.stack, _SYNC_LOOP)]
     raw = [n for n, wait in waits.items() if n not in meeting and wait.needs.intersection(meeting)]
     if not raw:
         return None
     absent = min(waits[raw[0]].needs.intersection(meeting))
     culprit, other = (standing_at(n, waits[n].event) for n in (absent, raw[0]))
-    path = job.locate(waits[absent].event.stack)
+    path = locate(project, waits[absent].event.stack)
     if not passes_through(waits[absent].event.stack, _SYNC_LOOP, "_sit_out"):
-        forks = _keeping_from(job, job.locate(waits[raw[0]].event.stack), culprit, other)
+        forks = _keeping_from(project, locate(project, waits[raw[0]].event.stack), culprit, other)
         return next((fork for fork in forks if fork.deed is not Deed.RAN_OUT), None)
     if not path or path[-1].node.role is not Role.FETCH:
         return None
@@ -71,14 +77,14 @@ def in_sync_loop(job: Job) -> Fork | None:
     return Fork(loop, Deed.RAN_OUT, culprit, other, NOT_TAKEN, seen=True)
 
 
-def skipped_long_ago(job: Job, ahead: int, behind: int, call: Event) -> Fork | None:
+def skipped_long_ago(project: Project, ahead: int, behind: int, call: Event) -> Fork | None:
     """Two ranks made one call at different batches, and the journal no longer shows since when."""
     culprit, other = standing_at(ahead, call), standing_at(behind, call)
-    forks = _keeping_from(job, job.locate(call.stack), culprit, other)
+    forks = _keeping_from(project, locate(project, call.stack), culprit, other)
     return next((fork for fork in forks if fork.deed is Deed.SKIPPED), None)
 
 
-def silent_backward(job: Job, segments: dict[int, Segment]) -> Fork | None:
+def silent_backward(project: Project, segments: dict[int, Segment]) -> Fork | None:
     """Between the same two calls, one rank ran more backward passes that averaged nothing."""
     passes = {
         rank: [hop for hop in itertools.pairwise(segment) if hop[0].act is Act.BACKWARD]
@@ -89,12 +95,10 @@ def silent_backward(job: Job, segments: dict[int, Segment]) -> Fork | None:
     if len(silent[fewer]) == len(silent[more]) or len(silent[fewer]) == len(passes[fewer]):
         return None
     culprit, innocent = Walker(more, silent[more][-1]), Walker(fewer, passes[fewer][-1])
-    for function in job.project.functions:
+    for function in project.functions:
         for part in filter(_keeps_gradients_local, function.parts):
             for branch, edge in function.flow.guards(function.node_of(part)):
-                if branch.role is Role.TEST and (
-                    trail := trace_branch(job.project, branch, function)
-                ):
+                if branch.role is Role.TEST and (trail := trace_branch(project, branch, function)):
                     path = (Point(function, branch),)
                     return Fork(path, Deed.NO_GRADIENTS, culprit, innocent, edge, trail)
     return None
@@ -116,18 +120,18 @@ def standing_at(rank: int, event: Event) -> Walker:
     return Walker(rank, (Mark.of(event), Mark.of(event)))
 
 
-def _has_gone_on(job: Job, number: int) -> bool:
-    if number in job.waits:
-        return not job.waits[number].call.lane.is_pairwise
-    rank = job.ranks.get(number)
+def _has_gone_on(members: Membership, graph: WaitGraph, number: int) -> bool:
+    if number in graph.waits:
+        return not graph.waits[number].call.lane.is_pairwise
+    rank = members.ranks.get(number)
     return rank is not None and is_gone(rank) and not rank.process.has_died
 
 
-def _keeping_from(job: Job, path: Path, culprit: Walker, other: Walker) -> Iterator[Fork]:
+def _keeping_from(project: Project, path: Path, culprit: Walker, other: Walker) -> Iterator[Fork]:
     """The branches that the path is under. A test on the rank only gives each rank its part."""
     for depth, point in enumerate(path):
         for branch, edge in point.function.flow.guards(point.node):
-            trail = trace_branch(job.project, branch, point.function)
+            trail = trace_branch(project, branch, point.function)
             if trail is None or trail.origin is Origin.RANK:
                 continue
             at = (*path[:depth], Point(point.function, branch))
@@ -139,10 +143,10 @@ def _keeping_from(job: Job, path: Path, culprit: Walker, other: Walker) -> Itera
                 yield Fork(at, deed, culprit, other, 1 - edge, trail, jump=jump)
 
 
-def _shortfall(job: Job, culprit: int, other: int) -> int | None:
+def _shortfall(members: Membership, culprit: int, other: int) -> int | None:
     """The batches that the culprit's loader gave, if it ran out before the other's."""
     ended, going = (
-        next((e for e in reversed(job.ranks[n].events) if e.act is Act.BATCH), None)
+        next((e for e in reversed(members.ranks[n].events) if e.act is Act.BATCH), None)
         for n in (culprit, other)
     )
     if not (ended and going and (ended.state, going.state) == (State.EXHAUSTED, State.DONE)):

@@ -1,0 +1,1 @@
+"""Phrases and edits that several causes share."""

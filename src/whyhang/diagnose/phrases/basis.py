@@ -1,0 +1,58 @@
+"""States what is proven of a finding, or why nothing is."""
+
+from msgspec.structs import replace
+
+from whyhang.diagnose.case import Case
+from whyhang.model import words
+from whyhang.model.finding import Finding
+from whyhang.model.snapshot import Condition, Witness
+
+_SEEN_IN = {
+    Witness.JOURNALS: "the run was killed before its verdict, so this rests on its journals alone",
+    Witness.NODES: "each node was read at a moment of its own",
+    Witness.RECORDS: "this is inferred from the logs or dumps",
+    Witness.STACKS: "this is inferred from the stacks, which show no history",
+}
+
+
+def stated(case: Case, finding: Finding) -> Finding:
+    if case.world.witness is not Witness.PROBE and not (
+        case.mismatch and case.world.witness.has_history
+    ):
+        return _at_second_hand(case, finding)
+    basis = _proof(case) or ("the ranks' journals show it" if finding.proven else "")
+    if not basis and case.members.is_stalled:
+        quiet = min(
+            (rank.quiet_for for rank in case.ranks.values() if rank.process.alive), default=0
+        )
+        basis = "the job may yet move on" + (
+            f"; it has been silent for {words.duration(quiet)}" if quiet >= 1 else ""
+        )
+    proven = finding.proven or bool(_proof(case))
+    return replace(finding, proven=proven, evidence=replace(finding.evidence, basis=basis))
+
+
+def _at_second_hand(case: Case, finding: Finding) -> Finding:
+    is_on_record = case.world.witness is Witness.RECORDS and case.mismatch is not None
+    basis = (
+        "the records show calls that cannot pair" if is_on_record else _SEEN_IN[case.world.witness]
+    )
+    evidence = replace(finding.evidence, basis=basis)
+    return replace(finding, proven=is_on_record, evidence=evidence)
+
+
+def _proof(case: Case) -> str:
+    if case.graph.deadlocked and case.members.is_stalled and case.world.witness is Witness.PROBE:
+        blocked = words.ranks_do(case.graph.deadlocked, "is", "are")
+        reason = "in calls that cannot pair" if case.mismatch else "on each other"
+        if not case.mismatch and any(
+            case.waits[number].needs - case.graph.deadlocked for number in case.graph.deadlocked
+        ):
+            reason = "on a rank that is gone"
+        return f"{blocked} blocked {reason}, so this is a deadlock"
+    if case.mismatch is None:
+        return ""
+    if case.world.condition in (Condition.RUNNING, Condition.FINISHED):
+        return "calls that do not match were paired and completed, so their results are wrong"
+    is_live = case.members.is_stalled and case.world.witness is not Witness.NODES
+    return "" if is_live else "the ranks made calls that cannot pair"
