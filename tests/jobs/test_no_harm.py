@@ -79,7 +79,7 @@ def test_no_tensor_or_model_is_kept_alive_even_after_variables_were_read(jobs):
 
 def impatient_whyhang():
     """The command, with the notice due after three seconds in place of a minute."""
-    code = "from whyhang.watcher import notices; notices.AFTER = 3; from whyhang.cli import main; main()"
+    code = "from whyhang.watcher import decision; decision.AFTER = 3; from whyhang.cli import main; main()"
     return [sys.executable, "-c", code]
 
 

@@ -17,7 +17,6 @@ from whyhang.evidence.nodes.views import Card
 from whyhang.model.events import State
 from whyhang.model.process import Link
 from whyhang.report.terminal import Terminal
-from whyhang.watcher import notices
 from whyhang.watcher.nodes.attention import Attention
 from whyhang.watcher.nodes.chair import Chair
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
@@ -93,13 +92,9 @@ def all_in_the_second_call():
     return snapshot
 
 
-def test_ranks_that_agree_are_told_within_the_minute_and_others_after_it():
-    def due(snapshot):
-        (world,) = snapshot.worlds
-        ranks = tuple(replace(rank, quiet_for=50.0) for rank in world.ranks)
-        return notices.after(assess(snapshot, replace(world, ranks=ranks)))
-
-    assert (due(all_in_the_second_call()), due(HUNG)) == (45, 60)
+def test_ranks_that_agree_are_told_from_those_that_do_not():
+    agreed = [assess(s, s.worlds[0]).agreed_for for s in (all_in_the_second_call(), HUNG)]
+    assert agreed == [RANKS[0].quiet_for, None]
 
 
 def with_links(snapshot, **links):

@@ -234,7 +234,7 @@ signal.setitimer(signal.ITIMER_REAL, 0)
 assert set(got) == {signal.SIGALRM}
 """
     keeps_gil = "def midway():\n    sum(range(3 * 10**8))"
-    impatient = patched("watcher.notices", "AFTER = 2")
+    impatient = patched("watcher.decision", "AFTER = 2")
     assert_unharmed(jobs.run(jobs.forked(training(keeps_gil, handled)), whyhang=impatient), bits)
 
 

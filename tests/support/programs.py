@@ -29,7 +29,7 @@ def hurried(notice_after=60):
     """The command, with a node taken for mute after eight seconds in place of thirty."""
     code = (
         "from whyhang.watcher.nodes import inquiry; inquiry.MUTE_AFTER = 8; "
-        f"from whyhang.watcher import notices; notices.AFTER = notices.SOONEST = {notice_after}; "
+        f"from whyhang.watcher import decision; decision.AFTER = decision.AFTER_AGREEING = {notice_after}; "
         "from whyhang.cli import main; main()"
     )
     return [sys.executable, "-c", code]

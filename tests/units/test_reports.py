@@ -13,7 +13,6 @@ from whyhang.model import words
 from whyhang.model.finding import Outcome, Report
 from whyhang.report import json as json_report
 from whyhang.report.terminal import Terminal
-from whyhang.watcher.notices import Notices
 
 
 def shown(finding):
@@ -75,25 +74,6 @@ def test_a_finding_without_proof_says_so_in_its_headline():
 )
 def test_any_number_of_ranks_is_a_short_phrase(numbers, text):
     assert words.ranks(numbers) == text
-
-
-def test_a_wait_that_once_ended_by_itself_is_announced_again_only_when_far_longer():
-    class Silent:
-        def of(self, world):
-            return []
-
-        record = say = lambda *_: None
-
-    notices = Notices(Silent())
-    assert not notices.is_due(0, "checkpoint", 59, 60)
-    assert notices.is_due(0, "checkpoint", 60, 60)
-    notices.post(0, "checkpoint", 60)
-    assert not notices.is_due(0, "checkpoint", 80, 60)
-    notices.withdraw(0)
-    assert [
-        notices.is_due(0, place, seconds, 60)
-        for place, seconds in (("checkpoint", 200), ("checkpoint", 240), ("elsewhere", 60))
-    ] == [False, True, True]
 
 
 def test_the_cause_pages_are_those_that_the_causes_give():

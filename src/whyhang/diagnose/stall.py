@@ -1,5 +1,6 @@
 """What the watcher needs to know of a silent world, to decide whether to wait, tell or end."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from whyhang.diagnose.case import Case
@@ -13,6 +14,7 @@ from whyhang.model.snapshot import Snapshot, Witness, World
 @dataclass(frozen=True)
 class Stall:
     silent_for: float  # the whole world, or a wait and all the ranks behind it
+    place: Hashable = None  # the same for silences at the same lines
     deadlocked_for: float | None = None  # with a proof, how long its ranks have all been quiet
     agreed_for: float | None = None  # likewise, if all have made one call alike
     has_one_dead_link: bool = False  # so nothing tells which of its ends has failed
@@ -24,6 +26,7 @@ def assess(snapshot: Snapshot, world: World) -> Stall:
     proven = case.graph.deadlocked if world.witness is Witness.PROBE else ()
     return Stall(
         _silent_for(case),
+        frozenset(rank.events[-1].stack for rank in world.ranks if rank.events),
         min((quiet[number] for number in proven), default=None),
         min(quiet.values()) if agreed_call(case) or first_call(case) else None,
         bool(quiet) and len(machines.ends(case)) == 1,

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import math
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from whyhang.diagnose import stall
 from whyhang.diagnose.causes import not_watched
+from whyhang.diagnose.stall import Stall
 from whyhang.diagnose.verdict import diagnose
 from whyhang.diagnose.waiting.proof import SETTLED
+from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.roster import Rendezvous
-from whyhang.model import words
+from whyhang.model.finding import Finding
 from whyhang.model.snapshot import Condition, World
-from whyhang.watcher import notices
+from whyhang.probe import layout
+from whyhang.watcher.decision import Action, Decision, Observation, Phase, State, decide
 from whyhang.watcher.nodes.delegate import Delegate
 from whyhang.watcher.observer import GLANCE, Observer
-from whyhang.watcher.options import DEADLOCKED, Options
+from whyhang.watcher.options import Options
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
 _FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof has to wait anyway
@@ -42,14 +47,14 @@ class Lookout:
         self._delegate = delegate
         self._observer, self._verdicts, self._options = observer, verdicts, options
         self._roster, self._silence = observer.roster, observer.silence
-        self._notices = notices.Notices(verdicts)
+        self._states: dict[int, State] = {}
+        self._displaced: dict[int, list[Finding]] = {}  # by a notice, until it is withdrawn
         self._silent: dict[int, World] = {}  # as last seen
-        self._settled: set[int] = set()  # worlds whose verdict is final
         self._next_glance = self._next_audit = 0.0
 
     @property
     def open_worlds(self) -> list[Rendezvous]:
-        return [world for world in self._roster.live_worlds if world.index not in self._settled]
+        return [world for world in self._roster.live_worlds if not self._is_settled(world.index)]
 
     @property
     def may_end(self) -> bool:
@@ -61,21 +66,14 @@ class Lookout:
 
     def look(self, now: float) -> Iterator[Hang]:
         quiet = self._quiet()
-        for index in {*self._notices.worlds, *self._silent} - set(quiet):
-            self._silent.pop(index, None)
-            self._notices.withdraw(index)
+        for index in {*self._displaced, *self._silent} - set(quiet):
+            self._moved_on(index)
         if quiet and now >= self._next_glance:
             self._next_glance = now + (
                 _GLANCE_EVERY if min(quiet.values()) < _LATER else _LATER_GLANCE_EVERY
             )
             self._observer.glance()
-            for index in self._quiet():
-                hang = (
-                    self._assess_job()
-                    if index == NO_WORLD
-                    else self._assess(self._roster.worlds[index])
-                )
-                yield from [hang] if hang else []
+            yield from filter(None, (self._assess(index, now) for index in self._quiet()))
         if now >= self._next_audit:
             self._next_audit = now + _AUDIT_EVERY
             for world in self.open_worlds:
@@ -85,7 +83,8 @@ class Lookout:
 
     def _ruled(self, index: int) -> World:
         if index == NO_WORLD:
-            self._settled.add(index)
+            self._states[index] = State(Phase.ENDED)
+            self._displaced.pop(index, None)
             return _NOBODY
         return self._settle(self._observer.world(self._roster.worlds[index], latest=GLANCE))
 
@@ -116,96 +115,90 @@ class Lookout:
 
     def close_past_worlds(self, *, told_to_stop: bool, job_is_over: bool = False) -> None:
         for world in self._roster.worlds:
-            if world.index not in self._settled and (job_is_over or not world.is_live):
+            if not self._is_settled(world.index) and (job_is_over or not world.is_live):
                 condition = Condition.FINISHED if world.ended_well else Condition.CRASHED
                 if condition is Condition.FINISHED:
-                    self._notices.withdraw(world.index)
+                    self._moved_on(world.index)
                 self._settle(
                     self._observer.world(world, Condition.RUNNING if told_to_stop else condition)
                 )
         if job_is_over:
-            self._notices.withdraw(NO_WORLD)
+            self._moved_on(NO_WORLD)
             if not self._roster.worlds and not self._verdicts.of(NO_WORLD):
                 self._record_unwatched()
         self._roster.release(
             world
             for world in self._roster.worlds
-            if world.index in self._settled
+            if self._is_settled(world.index)
             and not self._verdicts.of(world.index)
             and world.ended_well
         )
 
+    def _is_settled(self, index: int) -> bool:
+        """Its verdict is final."""
+        return index in self._states and self._states[index].phase is Phase.ENDED
+
     def _quiet(self) -> dict[int, float]:
         """By world, the longest silence of one of its ranks, if that is worth a glance."""
         quiet = {world.index: max(map(self._silence.of, world.pids)) for world in self.open_worlds}
-        if not (self._roster.live_worlds or NO_WORLD in self._settled or self._in_notebook):
+        if not (self._roster.live_worlds or self._is_settled(NO_WORLD) or self._in_notebook):
             quiet[NO_WORLD] = self._silence.of_job
         return {index: seconds for index, seconds in quiet.items() if seconds >= _FIRST_GLANCE}
 
-    def _stall(self, world: World) -> stall.Stall:
-        return stall.assess(self._observer.snapshot([world]), world)
+    def _observe(self, index: int, began: float, depth: Depth) -> tuple[World, Observation]:
+        observer, in_full = self._observer, depth is not Depth.STACKS
+        if index == NO_WORLD:
+            world, seen = _NOBODY, Stall(self._quiet().get(index, 0.0))
+        else:
+            latest = layout.RECORD_SLOTS if in_full else GLANCE
+            world = observer.world(self._roster.worlds[index], latest=latest)
+            seen = stall.assess(observer.snapshot([world]), world)
+        sees_everything = not in_full or observer.sees_everything()
+        return world, Observation(seen, began, depth, observer.is_paused(), sees_everything)
 
-    def _assess(self, rendezvous: Rendezvous) -> Hang | None:
-        world = self._observer.world(rendezvous, latest=GLANCE)
-        seen = self._stall(world)
-        if seen.deadlocked_for and not self._delegate.shares(rendezvous.index):
-            # Reading variables takes a moment, so the proof is drawn again after it.
-            self._observer.examine(may_disturb=False)
-            world = self._observer.world(rendezvous)
-            return (
-                Hang(self._settle(world), DEADLOCKED) if self._stall(world).deadlocked_for else None
-            )
-        place = frozenset(rank.events[-1].stack for rank in world.ranks if rank.events)
-        if self._delegate.shares(rendezvous.index):
-            return self._pass_on(world, place, max(rank.quiet_for for rank in world.ranks))
-        return self._assess_silence(world, place, seen.silent_for, notices.after(seen))
+    def _assess(self, index: int, began: float) -> Hang | None:
+        world, seen = self._observe(index, began, Depth.STACKS)
+        if self._delegate.shares(index):  # one node's silence is for the chair to weigh
+            self._moved_on(index)
+            seconds = max((rank.quiet_for for rank in world.ranks), default=seen.stall.silent_for)
+            self._remember(world, seconds)
+            self._delegate.note_silence(index, seen.stall.place, seconds)
+            return None
+        self._remember(world, seen.stall.silent_for)
+        while (decision := self._decide(index, seen)).action is Action.GATHER:
+            began = time.monotonic()
+            self._observer.examine(may_disturb=self._is_due_to_end(seen))
+            world, seen = self._observe(index, began, decision.depth)
+        if decision.action is Action.END:
+            return Hang(self._settle(world), decision.reason)
+        if decision.action is Action.TELL:
+            self._displaced[index] = self._verdicts.of(index)
+            self._record(world)
+            if self._verdicts.show():
+                self._verdicts.say(decision.reason)
+        return None
 
-    def _assess_job(self) -> Hang | None:
-        if self._delegate.shares(NO_WORLD):
-            return self._pass_on(_NOBODY, (), self._silence.of_job)
-        return self._assess_silence(_NOBODY, (), self._silence.of_job, notices.AFTER)
+    def _decide(self, index: int, seen: Observation) -> Decision:
+        state = self._states.get(index, State())
+        decision = decide(state, seen, time.monotonic(), self._options.timeout)
+        self._states[index] = decision.state
+        if decision.action is Action.WITHDRAW:
+            self._verdicts.record(index, self._displaced.pop(index))
+            self._verdicts.say(f"{decision.reason}; the notice above is withdrawn")
+        return decision
+
+    def _is_due_to_end(self, seen: Observation) -> bool:
+        is_late = seen.stall.silent_for >= (self._options.timeout or math.inf)
+        return is_late and self.may_end and self._observer.sees_everything()
+
+    def _moved_on(self, index: int) -> None:
+        self._silent.pop(index, None)
+        self._decide(index, Observation(Stall(0.0), time.monotonic()))
 
     def _remember(self, world: World, seconds: float) -> None:
         self._silent.pop(world.index, None)
         if seconds >= SETTLED and (world.ranks or self._observer.saw_torch):
             self._silent[world.index] = world
-
-    def _pass_on(self, world: World, place: Hashable, seconds: float) -> Hang | None:
-        """One node's silence is for the chair to weigh."""
-        self._notices.withdraw(world.index)
-        self._remember(world, seconds)
-        self._delegate.note_silence(world.index, place, seconds)
-        return None
-
-    def _assess_silence(
-        self, world: World, place: Hashable, seconds: float, notice_after: float
-    ) -> Hang | None:
-        self._remember(world, seconds)
-        timeout = self._options.timeout
-        if timeout is not None and seconds >= timeout and self._observer.sees_everything():
-            examined = self._examined(world, may_disturb=self.may_end)
-            if examined is not None:
-                return Hang(self._settle(examined), f"no progress for {words.duration(seconds)}")
-        elif self._notices.is_due(world.index, place, seconds, notice_after):
-            examined = self._examined(world, may_disturb=False)
-            if examined is not None:
-                self._notices.post(world.index, place, seconds)
-                self._record(examined)
-                if self._verdicts.show():
-                    sees_everything = self._observer.sees_everything()
-                    self._verdicts.say(self._options.left_running(sees_everything=sees_everything))
-        return None
-
-    def _examined(self, world: World, *, may_disturb: bool) -> World | None:
-        """None if the job turns out to be in a debugger, or moves on in the meantime."""
-        self._observer.examine(may_disturb=may_disturb)
-        if self._observer.is_paused():
-            return None
-        if world is _NOBODY:
-            return world if NO_WORLD in self._quiet() else None
-        now = self._observer.world(self._roster.worlds[world.index])
-        moved = self._stall(now).silent_for < self._stall(world).silent_for
-        return None if moved else now
 
     def _audit(self, rendezvous: Rendezvous) -> None:
         """Calls that did not match may complete anyway. That is reported, and ends nothing."""
@@ -218,13 +211,14 @@ class Lookout:
                 self._verdicts.show()
 
     def _settle(self, world: World) -> World:
-        self._settled.add(world.index)
+        self._states[world.index] = State(Phase.ENDED)
+        was_told = self._displaced.pop(world.index, None) is not None
         self._silent.pop(world.index, None)
         self._silence.progress()
         self._delegate.keep(world)
         if world is not _NOBODY and self._delegate.shares(world.index, look_now=True):
             return world
-        noticed = self._verdicts.of(world.index) if self._notices.supersede(world.index) else []
+        noticed = self._verdicts.of(world.index) if was_told else []
         self._record(world)
         if noticed and not self._verdicts.has_error(world.index):
             self._verdicts.record(world.index, noticed)  # the crash has wiped out the evidence

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-DEADLOCKED = "the ranks are deadlocked"
-
 
 @dataclass(frozen=True)
 class Options:
@@ -11,10 +9,3 @@ class Options:
     keep: bool = False
     notebook: bool = False
     on_hang: str | None = None
-
-    def left_running(self, *, sees_everything: bool) -> str:
-        if self.timeout is None:
-            return "the job is left running; Ctrl-C ends it, and so would --timeout"
-        if not sees_everything:
-            return "the job is left running despite --timeout, since its progress cannot be seen"
-        return "the job is left running until --timeout"

@@ -11,13 +11,13 @@ from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes import merging
 from whyhang.evidence.nodes.board import Agenda, Depth, Ruling
 from whyhang.evidence.nodes.views import Key
-from whyhang.model import words
 from whyhang.model.finding import Finding, Severity
 from whyhang.model.snapshot import Condition, Snapshot, Witness, World
-from whyhang.watcher import notices
+from whyhang.watcher import decision
+from whyhang.watcher.decision import Action, Observation, Phase, State
 from whyhang.watcher.nodes import closing
 from whyhang.watcher.nodes.inquiry import Inquiry
-from whyhang.watcher.options import DEADLOCKED, Options
+from whyhang.watcher.options import Options
 from whyhang.watcher.verdicts import Verdicts
 
 NOBODY = Key("", 0, 0)  # the job as a whole, while it has no rank
@@ -40,8 +40,11 @@ class Chair:
         self._inquiry = Inquiry(self._board)
         self.agenda = replace(agenda, is_vacant=False, report=None)
         self._rulings = {ruling.key: ruling for ruling in agenda.rulings}
-        self._lasted: dict[Key, float] = {}  # the silence of each standing notice
-        self._longest = notices.Longest()
+        self._states = {  # a notice of the last chair's is taken over
+            ruling.key: State(Phase.TOLD, lasted=decision.AFTER_AGREEING)
+            for ruling in agenda.rulings
+            if not ruling.is_final
+        }
         self._began = self._next_question = self._next_beat = now
         self._is_asking, self._next_depth = False, Depth.STACKS
 
@@ -55,7 +58,7 @@ class Chair:
     def step(self, now: float) -> None:
         if self._is_asking and self._inquiry.is_answered(now):
             self._is_asking, self._next_depth = False, Depth.STACKS
-            self._judge(now - self._inquiry.asked_at)
+            self._judge(now)
             pause = min(max(_SHORTEST_PAUSE, (now - self._began) / 4), _LONGEST_PAUSE)
             self._next_question = now if self._next_depth else now + pause
             self._next_beat = now
@@ -80,7 +83,7 @@ class Chair:
         )
         self._board.post_agenda(self.agenda)
 
-    def _judge(self, took: float) -> None:
+    def _judge(self, now: float) -> None:
         views, mute = self._inquiry.views, self._inquiry.mute_cards()
         merged = merging.merge(list(views.values()), self._board.text_of, mute)
         is_over, before = all(view.report for view in views.values()), dict(self._rulings)
@@ -88,14 +91,14 @@ class Chair:
             if key in self._rulings and self._rulings[key].is_final:
                 continue
             if key in merged.open:
-                self._assess(key, merged.snapshot, world, assess(merged.snapshot, world), took)
+                self._assess(key, merged.snapshot, world, assess(merged.snapshot, world), now)
             elif is_over or (len(world.ranks) == world.size and world.witness is Witness.PROBE):
                 self._close(key, merged.snapshot, world)
             elif len(world.ranks) == world.size and key not in self._rulings:
                 # It was told to stop, and may be killed soon, or wind up in good order.
                 found = self._findings(key, merged.snapshot, world)
                 self._rulings[key] = Ruling(key, found, world.attempt, reason=_TOLD_TO_STOP)
-        self._judge_whole(merged, is_over=is_over)
+        self._judge_whole(merged, now, is_over=is_over)
         if is_over or self._rulings != before:
             report = closing.report(views.values(), self._rulings.values(), mute)
             self._verdicts.write(report)
@@ -104,7 +107,7 @@ class Chair:
             if is_over:
                 self.agenda = replace(self.agenda, report=report, report_covers=tuple(views))
 
-    def _judge_whole(self, merged: merging.Merged, *, is_over: bool) -> None:
+    def _judge_whole(self, merged: merging.Merged, now: float, *, is_over: bool) -> None:
         """Launchers that never start a rank, or that stay after the last."""
         spells = [view.silent_for for view in self._inquiry.views.values() if not view.report]
         if NOBODY in self._rulings and (self._rulings[NOBODY].is_final or is_over):
@@ -112,41 +115,29 @@ class Chair:
                 self._close(NOBODY, merged.snapshot, _NO_RANKS)
             return
         seconds = 0.0 if None in spells else min(filter(None, spells), default=0.0)
-        self._assess(NOBODY, merged.snapshot, _NO_RANKS, Stall(seconds), 0.0)
+        self._assess(NOBODY, merged.snapshot, _NO_RANKS, Stall(seconds), now)
 
-    def _assess(
-        self, key: Key, snapshot: Snapshot, world: World, stall: Stall, took: float
-    ) -> None:
-        seconds = stall.silent_for
-        views, timeout = self._inquiry.views.values(), self._options.timeout
-        standing = key in self._rulings
-        if standing and seconds < self._lasted.get(key, notices.SOONEST):
-            self._longest.note(key, self._lasted.pop(key, 0.0))
-            del self._rulings[key]
-        elif standing:
-            self._lasted[key] = seconds
-        if any(view.is_paused for view in views):
-            return
-        sees_everything = all(view.sees_everything for view in views)
-        # Ranks that were quiet for longer than the answers took all stood so at one moment.
-        if (stall.deadlocked_for or 0.0) > took:
-            reason = DEADLOCKED
-        elif timeout is not None and seconds >= timeout and sees_everything:
-            reason = f"no progress for {words.duration(seconds)}"
-        elif not standing and self._longest.is_outlasted(key, seconds, notices.after(stall)):
-            reason = ""
-        else:
-            return
-        is_in_doubt = reason != DEADLOCKED and stall.has_one_dead_link
-        if self._inquiry.depth < (needed := Depth.WITH_REACH if is_in_doubt else Depth.IN_FULL):
-            self._next_depth = max(self._next_depth, needed)
-        elif reason:
-            self._rule(key, snapshot, world, reason)
-        else:
-            self._lasted[key] = seconds
-            left = self._options.left_running(sees_everything=sees_everything)
-            findings = self._findings(key, snapshot, world)
-            self._rulings[key] = Ruling(key, findings, world.attempt, reason=left)
+    def _assess(self, key: Key, snapshot: Snapshot, world: World, stall: Stall, now: float) -> None:
+        views = self._inquiry.views.values()
+        seen = Observation(
+            stall,
+            self._inquiry.asked_at,
+            self._inquiry.depth,
+            any(view.is_paused for view in views),
+            all(view.sees_everything for view in views),
+        )
+        decided = decision.decide(self._states.get(key, State()), seen, now, self._options.timeout)
+        self._states[key] = decided.state
+        match decided.action:
+            case Action.GATHER:
+                self._next_depth = max(self._next_depth, decided.depth)
+            case Action.TELL:
+                findings = self._findings(key, snapshot, world)
+                self._rulings[key] = Ruling(key, findings, world.attempt, reason=decided.reason)
+            case Action.WITHDRAW:
+                del self._rulings[key]
+            case Action.END:
+                self._rule(key, snapshot, world, decided.reason)
 
     def _rule(self, key: Key, snapshot: Snapshot, world: World, reason: str) -> None:
         findings, nodes = self._findings(key, snapshot, world), tuple(self._inquiry.views)
