@@ -17,7 +17,7 @@ from tests.support.jobs import (
     read_until,
     script,
 )
-from tests.support.programs import EARLY_STOP, hurried
+from tests.support.programs import EARLY_STOP, hurried, patched
 
 pytestmark = pytest.mark.job
 ONE_WAITS_FOR_INPUT = """
@@ -29,13 +29,13 @@ dist.barrier()
 """
 
 
-def start(jobs, text, *flags, out="run-0", whyhang=WHYHANG):
+def start(jobs, text, *flags, out="run-0", whyhang=WHYHANG, second=None):
     jobs.env |= {"MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     command = ["--", PYTHON, jobs.write(text)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return [
         subprocess.Popen(
-            [*whyhang, "run", f"--out={out.format(rank)}", *flags, *command],
+            [*((rank and second) or whyhang), "run", f"--out={out.format(rank)}", *flags, *command],
             cwd=jobs.folder, env=jobs.environment() | {"RANK": str(rank)}, text=True, **pipes,
         )
         for rank in range(2)
@@ -136,6 +136,16 @@ def test_a_job_that_winds_up_in_good_order_on_sigterm_has_its_verdict_withdrawn(
         process.send_signal(signal.SIGTERM)
     for result in finish(jobs, processes):
         result.assert_healthy()
+
+
+def test_nodes_with_different_releases_say_so_and_leave_the_job_alone(jobs):
+    later = patched("evidence.nodes.board", "VERSION = 99")
+    processes = start(jobs, script(ONE_WAITS_FOR_INPUT), second=later)
+    assert "a newer whyhang, in format 99" in read_until(processes[0].stderr, "ranks alone")
+    assert "an older whyhang" in read_until(processes[1].stderr, "ranks alone")
+    processes[1].stdin.write("go on\n")
+    processes[1].stdin.flush()
+    assert [(each.status, each.errors) for each in finish(jobs, processes)] == [(0, [])] * 2
 
 
 @pytest.mark.slow

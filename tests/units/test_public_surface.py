@@ -3,14 +3,12 @@
 import inspect
 import json
 import re
-import subprocess
 import sys
 
 import click
 import pytest
 
 import whyhang
-from tests.support.jobs import ROOT, WHYHANG, checked
 from tools import report_schema
 from whyhang import cli
 from whyhang.model.finding import Kind
@@ -27,7 +25,6 @@ KINDS = """divergent-branch uneven-inputs collective-mismatch wait-cycle unused-
 model-mismatch join-misuse swallowed-exception rank-died stuck-in-code dataloader-stall fork-unsafe
 rendezvous exit-hang transport network device-mismatch device-stall straggler unsynced-gradients
 not-watched rank-missing inconclusive"""
-STORED = sorted((ROOT / "tests" / "stored_runs").glob("*/*.tar.gz"))
 
 
 def test_the_commands_have_these_flags_and_an_example_each():
@@ -62,29 +59,6 @@ def test_the_report_has_these_fields_and_kinds_and_its_schema_is_current():
         "kind severity blame proven world culprits whereabouts cause summary fix edits evidence"
     )
     assert [kind.value for kind in Kind] == KINDS.split()
-
-
-@pytest.mark.parametrize("archive", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_a_run_folder_of_any_release_opens_whole(archive, tmp_path):
-    subprocess.run(["tar", "-xf", archive, "--one-top-level=run"], cwd=tmp_path, check=True)
-
-    def explained(form):
-        return subprocess.run(
-            [*WHYHANG, "explain", f"--format={form}", "run"],
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-        ).stdout
-
-    (finding,) = checked(json.loads(explained("json")))["findings"]
-    (excerpt,) = finding["evidence"]["excerpts"]
-    assert (finding["kind"], finding["culprits"]) == ("divergent-branch", [1])
-    assert excerpt["lines"][finding["cause"]["line"] - excerpt["first_line"]].endswith("# cause")
-    assert "The last collectives" in explained("html")
-
-
-def test_there_is_a_stored_run_of_each_form():
-    assert {archive.name.partition(".")[0] for archive in STORED} == {"ended", "killed", "nodes"}
 
 
 @pytest.mark.parametrize("system", ["darwin", "win32"])

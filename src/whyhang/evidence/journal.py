@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from whyhang.evidence import notes
+from whyhang.evidence.versions import Versioned
 from whyhang.model.code import Stack
 from whyhang.model.events import Act, Call, Event, Lane, State, Unused
 from whyhang.model.process import Process, Raised
@@ -45,6 +46,7 @@ class Journal:
         self._notes: dict[int, notes.Note] = {}
         self._stacks: dict[int, Stack] = {}
         self._lost_sight = False
+        self.version = 0  # until its first note is read
 
     def refresh(self) -> None:
         """Takes in the notes written since the last call."""
@@ -79,6 +81,10 @@ class Journal:
         fresh = self.user_files - self._taken_files
         self._taken_files |= fresh
         return fresh
+
+    @property
+    def is_readable(self) -> bool:
+        return self.version <= layout.VERSION
 
     @property
     def head(self) -> int:
@@ -147,6 +153,9 @@ class Journal:
 
     def _take(self, line: bytes) -> None:
         try:
+            self.version = self.version or msgspec.json.decode(line, type=Versioned).version
+            if not self.is_readable:
+                return
             note = notes.decode_note(line)
         except (msgspec.DecodeError, UnicodeDecodeError):
             self._lost_sight = True

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from whyhang.evidence import procfs
 from whyhang.evidence.journal import Journal, Membership
+from whyhang.evidence.versions import OtherVersion
 from whyhang.model.process import Process
 from whyhang.probe import files, layout
 
@@ -119,6 +120,7 @@ class Roster:
         self._lives: list[Member] = []  # every process that has been a rank
         self.members: list[Member] = []
         self.worlds: list[Rendezvous] = []
+        self.refusal: OtherVersion | None = None  # of a journal that cannot be read
 
     @property
     def live_worlds(self) -> list[Rendezvous]:
@@ -137,6 +139,8 @@ class Roster:
                 continue
             status = self._status(member.pid)
             member.journal.refresh()
+            if not member.journal.is_readable:
+                self.refusal = OtherVersion("a journal", member.journal.version, layout.VERSION)
             noted = member.journal.process
             if self._is_stored and noted and (noted.fatal or noted.exited_at is not None):
                 status = procfs.Status(alive=False)

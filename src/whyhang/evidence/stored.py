@@ -46,6 +46,8 @@ def _without_edits_in_words(finding: Finding) -> Finding:
 def journals_in(folder: Path) -> Snapshot:
     roster = Roster(folder / "journal", is_stored=True)
     roster.refresh(0.0, {})
+    if roster.refusal:
+        raise roster.refusal
     journals = [member.journal for member in roster.members]
     sources: dict[str, str] = {}
     with contextlib.suppress(OSError, msgspec.MsgspecError, UnicodeError):
@@ -56,13 +58,21 @@ def journals_in(folder: Path) -> Snapshot:
     return Snapshot(worlds, sources=sources, modules=modules, folder=os.getcwd())
 
 
+def check_versions(folder: Path) -> None:
+    """Raises OtherVersion for a run on several nodes that this release cannot read."""
+    board = Board(folder, is_stored=True)
+    board.agenda()
+    for name in board.names():
+        board.view(name)
+
+
 def has_views(folder: Path) -> bool:
     return any(Board(folder).path.glob("*.view"))
 
 
 def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
     """The views of a job's nodes, unless they were merged while it ran."""
-    boards = [Board(folder) for folder in folders]
+    boards = [Board(folder, is_stored=True) for folder in folders]
     agendas = [board.agenda() for board in boards]
     if any(a.report or any(ruling.findings for ruling in a.rulings) for a in agendas):
         return None

@@ -15,6 +15,7 @@ from whyhang.evidence import stored
 from whyhang.evidence.records import reading
 from whyhang.evidence.records.files import Input
 from whyhang.evidence.records.testimony import Unreadable
+from whyhang.evidence.versions import OtherVersion
 from whyhang.model.finding import Outcome, Report, Severity
 
 
@@ -29,11 +30,17 @@ def explain(found: Sequence[Input | Path], advance: Callable[[int], object]) -> 
     reports: list[Report] = []
     records = reading.read([each for each in found if isinstance(each, Input)], advance)
     folders = [each for each in found if isinstance(each, Path)]
+    for folder in list(folders):
+        try:
+            stored.check_versions(folder)
+        except OtherVersion as refusal:
+            records.skipped[str(folder)] = str(refusal)
+            folders.remove(folder)
     reports += _of_nodes(folders)
     for folder in filterfalse(stored.has_views, folders) if reports else folders:
         try:
             reports.append(_of_run(folder))
-        except Unreadable as refusal:
+        except (Unreadable, OtherVersion) as refusal:
             records.skipped[str(folder)] = str(refusal)
     if records.snapshot is not None and not any(report.has_error for report in reports):
         reports.append(_of_records(records, may_doubt=not reports))

@@ -98,7 +98,8 @@ class Observer:
     def sees_everything(self) -> bool:
         """False if torch runs somewhere without the probe, whose progress would go unseen."""
         members = [member for member in self.roster.members if member.alive]
-        if not self.saw_torch or any(m.journal.memberships and m.journal.blind for m in members):
+        is_blind = any(m.journal.memberships and m.journal.blind for m in members)
+        if not self.saw_torch or is_blind or self.roster.refusal:
             return False
         strangers = {process.pid for process in self.tree.descendants()} - {
             member.pid for member in members

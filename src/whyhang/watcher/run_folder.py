@@ -18,6 +18,7 @@ from whyhang.evidence import network, procfs
 from whyhang.evidence.nodes.board import Board, write_whole
 from whyhang.evidence.nodes.views import Card
 from whyhang.evidence.stored import OVERVIEWS
+from whyhang.evidence.versions import OtherVersion
 from whyhang.model import launch
 from whyhang.model.finding import Report
 from whyhang.probe import identity
@@ -80,7 +81,11 @@ class RunFolder:
             with contextlib.suppress(FileExistsError):
                 self.board.path.mkdir(mode=0o700)
                 return True
-        if not self._is_under_way():
+        try:
+            is_under_way = self._is_under_way()
+        except OtherVersion:  # the job is not refused for that, and this node will say so
+            is_under_way = self._is_running()
+        if not is_under_way:
             raise UnusableFolder(
                 f"{self.path} already holds a run; give --out another folder, or delete that one"
             )

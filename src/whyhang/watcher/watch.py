@@ -37,7 +37,7 @@ class Watch(abc.ABC):
         self._delegate = Delegate(self._observer, self._verdicts, options, self._alert.sound)
         self._lookout = Lookout(self._observer, self._verdicts, options, self._delegate)
         self._ending = Ending(self._observer.tree)
-        self._told_to_stop = False
+        self._told_to_stop = self._has_refused = False
         self._interrupted: list[int] = []
         self._kept: list[World] = []
         self._worlds_seen = 0
@@ -69,6 +69,9 @@ class Watch(abc.ABC):
 
     def _tick(self) -> None:
         self._observer.poll(self._reap())
+        if self._roster.refusal and not self._has_refused:
+            self._has_refused = True
+            self._verdicts.say(f"a process is not watched: the run {self._roster.refusal}")
         if len(self._roster.worlds) > self._worlds_seen:
             self._worlds_seen = len(self._roster.worlds)
             self._on_new_world()

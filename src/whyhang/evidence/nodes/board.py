@@ -25,6 +25,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from whyhang.evidence.nodes.views import VERSION, Card, Key, View
+from whyhang.evidence.versions import OtherVersion, Versioned
 from whyhang.model.finding import Finding, Report
 
 FOLDER = "nodes"
@@ -59,6 +60,7 @@ class Agenda(Struct, frozen=True):
     rulings: tuple[Ruling, ...] = ()
     report: Report | None = None  # the job's last
     report_covers: tuple[str, ...] = ()
+    version: int = 1  # as posted; the first release wrote none
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -73,9 +75,12 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 class Board:
-    """Reading gives None for a file that is missing or corrupt. Writing may raise OSError."""
+    """Reading gives None for a file that is missing or corrupt, and raises OtherVersion for one
+    that this release cannot use. Writing may raise OSError."""
 
-    def __init__(self, run_folder: Path) -> None:
+    def __init__(self, run_folder: Path, *, is_stored: bool = False) -> None:
+        """Nodes that judge a live job together must all have one version."""
+        self._oldest = 1 if is_stored else VERSION
         self.path = run_folder.absolute() / FOLDER
         self._stored: dict[str, str] = {}
         self.text_of = functools.cache(self._text_of)
@@ -92,20 +97,20 @@ class Board:
 
     def view(self, name: str) -> View | None:
         view = self._read(f"{name}.view", View)
-        return view if view and view.version == VERSION and view.snapshot.hosts else None
+        return view if view and view.snapshot.hosts else None
 
     def agenda(self) -> Agenda:
         return self._read("agenda", Agenda) or Agenda()
 
     def post_card(self, name: str, card: Card) -> None:
-        self._write(f"{name}.card", card)
+        self._write(f"{name}.card", replace(card, version=VERSION))
 
     def post_view(self, name: str, view: View) -> None:
         sums = {file: self._store(text) for file, text in view.snapshot.sources.items()}
         self._write(f"{name}.view", replace(view, snapshot=replace(view.snapshot, sources=sums)))
 
     def post_agenda(self, agenda: Agenda) -> None:
-        self._write("agenda", agenda)
+        self._write("agenda", replace(agenda, version=VERSION))
 
     def begin_term(self, term: int) -> bool:
         """One node succeeds, since making a folder is atomic on network file systems too."""
@@ -134,7 +139,11 @@ class Board:
 
     def _read(self, name: str, kind: type[_Record]) -> _Record | None:
         with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgpack.decode((self.path / name).read_bytes(), type=kind)
+            content = (self.path / name).read_bytes()
+            version = msgpack.decode(content, type=Versioned).version
+            if not self._oldest <= version <= VERSION:
+                raise OtherVersion(f"a node's {kind.__name__.lower()}", version, VERSION)
+            return msgpack.decode(content, type=kind)
         return None
 
     def _write(self, name: str, record: object) -> None:

@@ -46,6 +46,7 @@ class Card(Struct, frozen=True):
     step: str = ""  # the scheduler's
     key: Key | None = None
     ranks: tuple[int, ...] = ()
+    version: int = 1  # as posted; the first release wrote none
 
 
 class _Lane(Struct, frozen=True, array_like=True):

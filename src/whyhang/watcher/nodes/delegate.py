@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from whyhang.evidence.nodes.board import Agenda, Ruling
 from whyhang.evidence.nodes.views import Key
+from whyhang.evidence.versions import OtherVersion
 from whyhang.model.finding import Report
 from whyhang.model.snapshot import Condition, World
 from whyhang.watcher.nodes.attention import Attention
@@ -33,7 +34,7 @@ class Delegate:
         self._testimony = Testimony(folder, observer)
         self._attention = Attention(time.monotonic(), options.timeout)
         self._has_company, self._next_look = not folder.is_founder, 0.0
-        self._is_cut_off = self._is_leaving = False
+        self._is_cut_off = self._is_leaving = self._has_compared = False
         self._chair: Chair | None = None
         self._agenda, self._agenda_since, self._next_term = Agenda(), time.monotonic(), 1
         self._answered, self._calls = "", 0
@@ -71,14 +72,16 @@ class Delegate:
             return []
         try:
             return self._step(now)
+        except OtherVersion as refusal:
+            self._cut_off(f"{self._board.path} {refusal}")
         except OSError as error:
-            self._is_cut_off = True
-            if self._has_company:
-                self._verdicts.say(
-                    f"cannot use {self._board.path} ({error.strerror}); from here on, this node "
-                    "reports on its own ranks alone"
-                )
-            return []
+            self._cut_off(f"cannot use {self._board.path} ({error.strerror})")
+        return []
+
+    def _cut_off(self, reason: str) -> None:
+        self._is_cut_off = True
+        if self._has_company:
+            self._verdicts.say(f"{reason}; from here on, this node reports on its own ranks alone")
 
     def begin_leaving(self, own: Report) -> None:
         self._is_leaving = True
@@ -111,6 +114,9 @@ class Delegate:
         )
         if (is_whole and not self._has_company) or not self._attention.is_read_due(now):
             return []
+        if not self._has_compared and len(names := self._board.names()) > 1:
+            self._has_compared = self._has_company = True
+            self._board.card(next(name for name in names if name != self._name))  # its version
         self._preside(now)
         agenda = self._agenda
         if agenda.question not in ("", self._answered) and not self._is_leaving:
