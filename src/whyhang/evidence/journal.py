@@ -37,6 +37,7 @@ class Journal:
         self.file = notes_file
         self.process: Process | None = None
         self.memberships: list[Membership] = []
+        self.hooks: tuple[str, ...] = ()  # those that took
         self.modules: dict[str, str] = {}
         self.user_files: set[str] = set()
         self.library_roots: set[str] = set()
@@ -168,6 +169,8 @@ class Journal:
             case notes.ModulesNote():
                 self.modules.update(note.files)
                 self.user_files.update(note.files.values())
+            case notes.HooksNote():
+                self.hooks = note.took
             case notes.OffNote():
                 self._lost_sight |= note.vital
             case notes.WorldNote() | notes.GroupNote() | notes.LaneNote():

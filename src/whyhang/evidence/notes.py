@@ -84,6 +84,10 @@ class ExitNote(_Note, tag="exit", frozen=True):
     time: float
 
 
+class HooksNote(_Note, tag="hooks", frozen=True):
+    took: tuple[str, ...]
+
+
 class OffNote(_Note, tag="off", frozen=True):
     watches: str
     vital: bool
@@ -91,7 +95,7 @@ class OffNote(_Note, tag="off", frozen=True):
 
 Note = (
     ProcessNote | WorldNote | GroupNote | LaneNote | FormNote | StackNote | ModulesNote
-    | UnusedNote | FailureNote | ExitNote | OffNote | ModelNote | UnsyncedNote
+    | UnusedNote | FailureNote | ExitNote | OffNote | ModelNote | UnsyncedNote | HooksNote
 )  # fmt: skip
 decode_note = json.Decoder(Note).decode
 

@@ -8,7 +8,8 @@ import torch
 
 from . import layout
 from .ddp import Models
-from .guard import Guard, hide_frame
+from .guard import Guard
+from .hooks import Arguments, Keywords
 from .journal import Journal, state_after
 
 
@@ -24,33 +25,12 @@ class Pass:
 
 class Backwards:
     def __init__(self, journal: Journal, guard: Guard, models: Models) -> None:
-        self._journal, self._guard, self.models = journal, guard, models
+        self._journal, self.models = journal, models
         self._running: list[Pass] = []
         self._await_calls = guard(self._await)
 
     def forget(self) -> None:
         self._running.clear()
-
-    def install(self) -> None:
-        # Below Tensor.backward and autograd.backward, which torch.compile knows by identity.
-        original = torch.autograd._engine_run_backward
-        begin, end = self._guard(self._begin), self._guard(self._end)
-
-        @functools.wraps(original)
-        def run_backward(*args: Any, **kwargs: Any) -> Any:
-            running = begin() if kwargs.get("accumulate_grad") else None
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                if running:
-                    end(running, error)
-                hide_frame(error)
-                raise
-            if running:
-                end(running, None)
-            return result
-
-        torch.autograd._engine_run_backward = run_backward
 
     def caller(self) -> tuple[int, int] | None:
         """On one of autograd's own threads, the thread and stack that called backward."""
@@ -76,8 +56,8 @@ class Backwards:
         running = self._running[::-1]
         return next((each for each in running if each.thread == thread), running[0])
 
-    def _begin(self) -> Pass | None:
-        if self._journal.ring is None:
+    def begins(self, _: Arguments, keywords: Keywords) -> Pass | None:
+        if self._journal.ring is None or not keywords.get("accumulate_grad"):
             return None
         outer = self._current()
         if outer is None:
@@ -93,15 +73,20 @@ class Backwards:
         running.waiting = True
         self._set_calls(running, layout.AWAITED)
 
-    def _end(self, running: Pass, error: BaseException | None) -> None:
+    def fails(self, running: Pass | None, error: BaseException) -> None:
+        if running is None:
+            return
         if running in self._running:
             self._running.remove(running)
-        if error is not None:
-            self._journal.set_failed(running.serial, error)
-            if not running.waiting:
-                self._journal.mark_raised(error, "passing")
-            self._set_calls(running, state_after(error) if running.waiting else layout.ISSUED)
-        elif not running.outermost:
+        self._journal.set_failed(running.serial, error)
+        if not running.waiting:
+            self._journal.mark_raised(error, "passing")
+        self._set_calls(running, state_after(error) if running.waiting else layout.ISSUED)
+
+    def ends(self, running: Pass, _: Any) -> None:
+        if running in self._running:
+            self._running.remove(running)
+        if not running.outermost:
             self._set_calls(running, layout.ISSUED)
             for serial, blocks_host in running.calls:
                 self.issued(serial, blocks_host)

@@ -1,6 +1,7 @@
 """Sees every collective, those of DDP's C++ reducer too, as a kernel on each c10d operator."""
 
 import ctypes
+import functools
 import sys
 import zlib
 from _thread import get_native_id
@@ -14,23 +15,21 @@ import torch.distributed as dist
 from . import layout, queues, wire
 from .backward import Backwards
 from .groups import Group, Groups, Lane, Route
-from .guard import Guard, hide_frame
+from .guard import Guard
+from .hooks import Arguments, Hook, Keywords, around
 from .journal import Journal
 
 _without_torch_function = torch._C.DisableTorchFunction
 _MOST_UNWAITED = 4096  # DDP's calls are never waited for in Python, so the oldest are dropped
 
 
-# A call's serial, its lane, the lane's digest before it, and whether the call itself waits.
-Ticket = tuple[int, Lane, int, bool]
+# A call's serial, its lane, the lane's digest before it, whether the call itself waits, and its op.
+Ticket = tuple[int, Lane, int, bool, str]
 
 
 class Collectives:
-    def __init__(
-        self, journal: Journal, guard: Guard, groups: Groups, backwards: Backwards
-    ) -> None:
-        self._journal, self._guard = journal, guard
-        self._groups, self._backwards = groups, backwards
+    def __init__(self, journal: Journal, groups: Groups, backwards: Backwards) -> None:
+        self._journal, self._groups, self._backwards = journal, groups, backwards
         self._meta = torch._C.DispatchKey.Meta
         self._unwaited: dict[int, tuple[Ticket, ...]] = {}  # by the address of the Work
         self._coalesced: list[Ticket] = []
@@ -38,46 +37,22 @@ class Collectives:
     def forget(self) -> None:
         self._unwaited.clear()
 
-    def install(self) -> None:
+    def register_kernels(self, guard: Guard) -> list[str]:
+        """Returns the operators that this release has."""
         self._unbox_group, self._unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
-        self._register_kernels()
-        self._wrap_wait()
-        self._wrap_coalescing()
-
-    def _register_kernels(self) -> None:
         # The kernels last as long as this object does.
         self._library = torch.library.Library("c10d", "IMPL")
-        for name, operator in wire.OPERATORS.items():
-            if hasattr(torch.ops.c10d, name):
-                overload = getattr(torch.ops.c10d, name).default
-                kernel = self._kernel(overload, wire.Reader(operator, overload._schema))
-                self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        names = [name for name in wire.OPERATORS if hasattr(torch.ops.c10d, name)]
+        for name in names:
+            overload = getattr(torch.ops.c10d, name).default
+            enter = functools.partial(self._enter, wire.Reader(name, overload._schema))
+            hook = Hook(name, guard, enter, self._leave, self._fail)
+            kernel = around(_below_the_probe(overload), hook, name, is_traced=False)
+            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        return [f"c10d::{name}" for name in names]
 
-    def _kernel(self, overload: Any, reader: wire.Reader) -> Callable[..., Any]:
-        below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-        redispatch = overload._handle.redispatch_boxed
-        enter, leave, fail = (
-            self._guard(self._enter),
-            self._guard(self._leave),
-            self._guard(self._fail),
-        )
-
-        def kernel(keyset: Any, *args: Any) -> Any:
-            ticket = enter(reader, keyset, args)
-            try:
-                result = redispatch(keyset & below, *args)
-            except BaseException as error:
-                if ticket:
-                    fail(ticket, reader, error)
-                hide_frame(error)
-                raise
-            if ticket:
-                leave(ticket, result)
-            return result
-
-        return kernel
-
-    def _enter(self, reader: wire.Reader, keyset: Any, args: tuple[Any, ...]) -> Ticket | None:
+    def _enter(self, reader: wire.Reader, arguments: Arguments, _: Keywords) -> Ticket | None:
+        keyset, args = arguments[0], arguments[1:]
         if keyset.has(self._meta):
             return None  # traced with fake tensors, often on one rank alone
         process_group = self._unbox_group(args[reader.group])
@@ -114,7 +89,7 @@ class Collectives:
         )  # fmt: skip
         journal.count(lane.id, lane.calls)
         waits_itself = reader.is_async is not None and not args[reader.is_async]
-        return serial, lane, digest_before, waits_itself
+        return serial, lane, digest_before, waits_itself, reader.name
 
     def _route(self, process_group: Any, group: Group, kind: tuple[Any, ...]) -> Route:
         reader, device, dtype, reduce_op, peer = kind
@@ -131,7 +106,7 @@ class Collectives:
         return group.routes[kind]
 
     def _leave(self, ticket: Ticket, result: Any) -> None:
-        serial, lane, _, waits_itself = ticket
+        serial, lane, _, waits_itself, _ = ticket
         if result is None:  # monitored_barrier, which waits inside the call
             self._journal.set_state(serial, layout.DONE)
             return
@@ -152,9 +127,11 @@ class Collectives:
             self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
         self._unwaited[_address(work)] = tickets
 
-    def _fail(self, ticket: Ticket, reader: wire.Reader, error: BaseException) -> None:
-        serial, lane, digest_before, _ = ticket
-        if reader.name == "monitored_barrier":
+    def _fail(self, ticket: Ticket | None, error: BaseException) -> None:
+        if ticket is None:
+            return
+        serial, lane, digest_before, _, op = ticket
+        if op == "monitored_barrier":
             self._journal.set_failed(serial, error)
             return
         # The backend refused the call, so the other ranks have nothing to pair with it.
@@ -163,56 +140,36 @@ class Collectives:
         lane.digest = digest_before
         self._journal.count(lane.id, lane.calls)
 
-    def _wrap_coalescing(self) -> None:
+    def batch_ends(self, _: Arguments, work: Any) -> None:
         """Calls in a batch have no Work of their own: one comes for all of them at its end."""
-        original = dist.ProcessGroup._end_coalescing
+        tickets, self._coalesced = tuple(self._coalesced), []
+        if work is not None:
+            self._remember(work, tickets)
 
-        @self._guard
-        def ended(work: Any) -> None:
-            tickets, self._coalesced = tuple(self._coalesced), []
-            if work is not None:
-                self._remember(work, tickets)
-
-        def _end_coalescing(self: Any, *args: Any, **kwargs: Any) -> Any:
-            work = original(self, *args, **kwargs)
-            ended(work)
-            return work
-
-        dist.ProcessGroup._end_coalescing = _end_coalescing
-
-    def _wrap_wait(self) -> None:
-        original = dist.Work.wait
-        begin, end = self._guard(self._wait_begins), self._guard(self._wait_ends)
-
-        # By this name and first argument, pybind11 knows not to call it again as an override.
-        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            tickets = begin(self, args[0] if args else kwargs.get("timeout")) or ()
-            try:
-                result = original(self, *args, **kwargs)
-            except BaseException as error:
-                end(tickets, error)
-                hide_frame(error)
-                raise
-            end(tickets, None)
-            return result
-
-        dist.Work.wait = wait
-
-    def _wait_begins(self, work: Any, timeout: Any) -> tuple[Ticket, ...]:
+    def wait_begins(self, arguments: Arguments, keywords: Keywords) -> tuple[Ticket, ...]:
+        work, timeout = arguments[0], arguments[1] if arguments[1:] else keywords.get("timeout")
         tickets = self._unwaited.pop(_address(work), ()) if isinstance(work, dist.Work) else ()
         is_impatient = timeout is not None and _is_short(timeout)
-        for serial, _, _, _ in tickets:
+        for serial, *_ in tickets:
             if is_impatient:
                 self._journal.set_impatient(serial)
             self._journal.set_state(serial, layout.AWAITED)
         return tickets
 
-    def _wait_ends(self, tickets: tuple[Ticket, ...], error: BaseException | None) -> None:
-        for serial, lane, _, _ in tickets:
-            if error is not None:
-                self._journal.set_failed(serial, error)
-            elif lane.blocks_host:
+    def wait_ends(self, tickets: tuple[Ticket, ...], _: Any) -> None:
+        for serial, lane, *_ in tickets:
+            if lane.blocks_host:
                 self._journal.set_state(serial, layout.DONE)
+
+    def wait_fails(self, tickets: tuple[Ticket, ...] | None, error: BaseException) -> None:
+        for serial, *_ in tickets or ():
+            self._journal.set_failed(serial, error)
+
+
+def _below_the_probe(overload: Any) -> Callable[..., Any]:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = overload._handle.redispatch_boxed
+    return lambda keyset, *args: redispatch(keyset & below, *args)
 
 
 def _is_short(timeout: object) -> bool:

@@ -1,6 +1,5 @@
 """Hooks DistributedDataParallel: what it wraps, its forward passes, and its gradients."""
 
-import functools
 import re
 import weakref
 from _thread import get_native_id
@@ -8,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from . import layout, parameters
-from .guard import Guard, hide_frame
+from .guard import Guard
+from .hooks import Arguments, Keywords
 from .journal import Journal
 
 _MOST_NAMED = 200
@@ -44,44 +43,11 @@ class Models:
     def forget(self) -> None:
         self._by_reducer.clear()
 
-    def install(self) -> None:
-        ddp = torch.nn.parallel.DistributedDataParallel
-        self._around(ddp, "__init__", before=self._wraps)
-        self._around(ddp, "_ddp_init_helper", after=self._made)
-        self._around(ddp, "_run_ddp_forward")
-        self._around(dist.Reducer, "_rebuild_buckets", before=self._forward_begins)
-        self._around(dist.Reducer, "prepare_for_forward", after=self._synced_forward_begins)
-        self._around(dist.Reducer, "prepare_for_backward", after=self._synced_forward_ends)
+    def fails(self, _: Any, error: BaseException) -> None:
+        self._journal.mark_raised(error, "passing")
 
-    def _around(
-        self,
-        owner: Any,
-        name: str,
-        before: Callable[..., None] | None = None,
-        after: Callable[..., None] | None = None,
-    ) -> None:
-        original, raised = getattr(owner, name), self._guard(self._journal.mark_raised)
-        begin, end = before and self._guard(before), after and self._guard(after)
-
-        @functools.wraps(original)
-        def wrapper(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return original(instance, *args, **kwargs)
-            if begin:
-                begin(instance, args[0] if args else kwargs.get("module"))
-            try:
-                result = original(instance, *args, **kwargs)
-            except BaseException as error:
-                raised(error, "passing")
-                hide_frame(error)
-                raise
-            if end:
-                end(instance)
-            return result
-
-        setattr(owner, name, wrapper)
-
-    def _wraps(self, model: Any, module: Any) -> None:
+    def wraps(self, arguments: Arguments, keywords: Keywords) -> None:
+        module = arguments[1] if arguments[1:] else keywords.get("module")
         if self._journal.ring is not None and isinstance(module, torch.nn.Module):
             tensors = parameters.inventory(module)
             key = hash(tuple((tensor["name"], tensor["form"]) for tensor in tensors))
@@ -97,21 +63,22 @@ class Models:
             self._journal.note_once(key, kind, **fields())
         return self._journal.said(key) or 0
 
-    def _made(self, model: Any) -> None:
+    def made(self, arguments: Arguments, _: Any) -> None:
+        model = arguments[0]
         _release_group_without_gil(model)
         if self._journal.ring is not None:
             self._by_reducer[model.reducer] = Model(model, self._journal.stack())
 
-    def _forward_begins(self, reducer: Any, _: Any) -> None:
-        if model := self._by_reducer.get(reducer):
+    def forward_begins(self, arguments: Arguments, _: Keywords) -> None:
+        if model := self._by_reducer.get(arguments[0]):
             model.thread, model.ran_forward, model.will_sync = get_native_id(), True, False
 
-    def _synced_forward_begins(self, reducer: Any) -> None:
+    def synced_forward_begins(self, *_: Any) -> None:
         self._journal.mark(layout.FORWARD, layout.DONE)
 
-    def _synced_forward_ends(self, reducer: Any) -> None:
+    def synced_forward_ends(self, arguments: Arguments, _: Any) -> None:
         self._journal.mark(layout.FORWARD_END, layout.DONE)
-        if model := self._by_reducer.get(reducer):
+        if model := self._by_reducer.get(arguments[0]):
             model.will_sync = True
 
     def expects_gradients(self, thread: int) -> bool:

@@ -1,16 +1,14 @@
 """Notes the exceptions that end a process, a thread or a background task, and a normal exit."""
 
 import atexit
-import concurrent.futures
-import functools
-import multiprocessing.process
-import sys
-import threading
+import concurrent.futures  # noqa: F401 - hooked by name
+import multiprocessing.process  # noqa: F401
 import time
 from typing import Any
 
 from . import stacks
-from .guard import Guard, hide_frame
+from .guard import Guard
+from .hooks import Arguments, Keywords
 from .journal import Journal
 
 _MOST_NOTED = 50
@@ -24,59 +22,35 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 
 class Failures:
-    def __init__(self, journal: Journal, guard: Guard) -> None:
+    def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._note = guard(self._write)
-        self._exits = guard(self._exit)
         self._noted = 0
 
-    def install(self) -> None:
-        self._before(sys, "excepthook", lambda _, error, __: self._note("process", error))
-        self._before(threading, "excepthook", lambda hook: self._note("thread", hook.exc_value))
-        # A future keeps its exception to itself until somebody asks for the result.
-        self._before(
-            concurrent.futures.Future, "set_exception", lambda _, error: self._note("task", error)
-        )
-        self._wrap_process_run()
-        atexit.register(self._exits)
+    def watch_exit(self, guard: Guard) -> None:
+        atexit.register(guard(self._exit))
 
-    @staticmethod
-    def _before(owner: Any, name: str, note: Any) -> None:
-        original = getattr(owner, name)
+    def ends_process(self, arguments: Arguments, _: Keywords) -> None:
+        self._write("process", *arguments[1:2])
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if not kwargs and len(args) == note.__code__.co_argcount:
-                note(*args)
-            return original(*args, **kwargs)
+    def ends_thread(self, arguments: Arguments, _: Keywords) -> None:
+        self._write("thread", *(each.exc_value for each in arguments))
 
-        setattr(owner, name, wrapper)
+    def ends_task(self, arguments: Arguments, _: Keywords) -> None:
+        self._write("task", *arguments[1:2])
 
-    def _wrap_process_run(self) -> None:
-        """A child of multiprocessing reaches neither sys.excepthook nor, if forked, atexit."""
-        original = multiprocessing.process.BaseProcess.run
+    def child_returns(self, *_: Any) -> None:
+        self._exit()
 
-        @functools.wraps(original)
-        def run(process: Any) -> None:
-            try:
-                original(process)
-            except SystemExit as leaving:
-                # torch's spawn turns the rank's exception into an exit.
-                if leaving.code and leaving.__context__ is not None:
-                    self._note("process", leaving.__context__)
-                else:
-                    self._note("exit", leaving)
-                raise
-            except BaseException as error:
-                self._note("process", error)
-                hide_frame(error)
-                raise
-            finally:
-                self._exits()
+    def child_fails(self, _: Any, error: BaseException) -> None:
+        if not isinstance(error, SystemExit):
+            self._write("process", error)
+        elif error.code and error.__context__ is not None:
+            self._write("process", error.__context__)  # torch's spawn turns it into an exit
+        else:
+            self._write("exit", error)
+        self._exit()
 
-        multiprocessing.process.BaseProcess.run = run  # type: ignore[method-assign,assignment]
-
-    def _write(self, ended: str, error: object) -> None:
+    def _write(self, ended: str, error: object = None) -> None:
         if not isinstance(error, BaseException) or isinstance(error, SystemExit) != (
             ended == "exit"
         ):

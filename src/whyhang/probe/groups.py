@@ -1,7 +1,6 @@
 """Hooks the making and ending of process groups, which the dispatcher never sees."""
 
 import collections
-import functools
 import inspect
 import itertools
 import os
@@ -17,7 +16,7 @@ from urllib.parse import parse_qs, urlparse
 
 from . import layout
 from .files import user_modules
-from .guard import Guard, hide_frame
+from .hooks import Arguments, Keywords
 from .journal import Journal
 
 
@@ -44,9 +43,18 @@ class Group:
         self.routes: dict[object, Route] = {}
 
 
+Begun = tuple[int, Group | None]  # the serial of the event, and the group that is being made
+_READ = (
+    "init_process_group",
+    "_new_process_group_helper",
+    "destroy_process_group",
+    "_set_pg_timeout",
+)
+
+
 class Groups:
-    def __init__(self, journal: Journal, guard: Guard, c10d: Any) -> None:
-        self._journal, self._guard, self._c10d = journal, guard, c10d
+    def __init__(self, journal: Journal, on_init: Callable[[], None]) -> None:
+        self._journal, self._on_init = journal, on_init
         self._lane_ids = itertools.count(1)
         self.forget()
 
@@ -79,52 +87,27 @@ class Groups:
         group.lanes[key] = lane
         return lane
 
-    def install(self, on_first_init: Callable[[], None]) -> None:
-        self._on_first_init: Callable[[], None] | None = on_first_init
-        self._wrap("init_process_group", self._init_begins)
-        self._wrap("_new_process_group_helper", self._group_begins, self._group_ends)
-        self._wrap("destroy_process_group", self._destroy_begins)
-        if hasattr(self._c10d, "_set_pg_timeout"):
-            self._wrap("_set_pg_timeout", self._timeout_changes)
+    def learn(self, c10d: Any) -> None:
+        """Before its functions are hooked."""
+        self._c10d = c10d
+        functions = ((name, getattr(c10d, name, None)) for name in _READ)
+        self._signatures = {name: inspect.signature(each) for name, each in functions if each}
 
-    def _wrap(
-        self,
-        name: str,
-        begins: Callable[[dict[str, Any]], tuple[int, Any]],
-        ends: Callable[[Any, Any], None] | None = None,
-    ) -> None:
-        """`begins` returns the serial of the event that it wrote, and what `ends` needs."""
-        original = getattr(self._c10d, name)
-        signature = inspect.signature(original)
-        finish = ends and self._guard(ends)
-        set_state = self._guard(self._journal.set_state)
-        set_failed = self._guard(self._journal.set_failed)
+    def _given(self, name: str, arguments: Arguments, keywords: Keywords) -> Keywords:
+        """By name. Of a call that torch is about to refuse, those that can be told."""
+        return dict(zip(self._signatures[name].parameters, arguments, strict=False)) | keywords
 
-        @self._guard
-        def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Any] | None:
-            try:
-                given = signature.bind(*args, **kwargs).arguments
-            except TypeError:
-                return None  # torch is about to say so
-            return begins(given)
+    def ends(self, begun: Begun, made: Any) -> None:
+        serial, group = begun
+        if group is not None and made[0] not in self._known:
+            self._adopt(made[0], group)
+        self._journal.set_state(serial, layout.DONE)
 
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            serial, carried = begin(args, kwargs) or (0, None)
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                set_failed(serial, error)
-                hide_frame(error)
-                raise
-            if finish and carried:
-                finish(carried, result)
-            set_state(serial, layout.DONE)
-            return result
+    def fails(self, begun: Begun | None, error: BaseException) -> None:
+        self._journal.set_failed(begun[0] if begun else 0, error)
 
-        setattr(self._c10d, name, wrapper)
-
-    def _init_begins(self, given: dict[str, Any]) -> tuple[int, None]:
+    def init_begins(self, arguments: Arguments, keywords: Keywords) -> Begun:
+        given = self._given("init_process_group", arguments, keywords)
         if self._c10d.is_initialized():
             return 0, None  # torch is about to refuse
         self.forget()
@@ -144,15 +127,14 @@ class Groups:
         )
         modules = user_modules()
         self._journal.note_once(tuple(modules), "modules", files=modules)
-        if self._on_first_init is not None:
-            install, self._on_first_init = self._on_first_init, None
-            install()
+        self._on_init()
         serial = self._journal.mark(layout.INIT, layout.ENTERED, self._world)
         if isinstance(timeout, timedelta) and timeout.total_seconds() < layout.PATIENCE:
             self._journal.set_impatient(serial)
         return serial, None
 
-    def _group_begins(self, given: dict[str, Any]) -> tuple[int, Group | None]:
+    def group_begins(self, arguments: Arguments, keywords: Keywords) -> Begun:
+        given = self._given("_new_process_group_helper", arguments, keywords)
         members = [int(member) for member in given["global_ranks_in_group"]]
         seconds = given["timeout"].total_seconds() if given.get("timeout") else layout.PATIENCE
         if not self._world or "fake" in str(given["backend"]):
@@ -173,10 +155,6 @@ class Groups:
         )  # fmt: skip
         return serial, group
 
-    def _group_ends(self, group: Group, made: tuple[Any, Any]) -> None:
-        if made[0] not in self._known:
-            self._adopt(made[0], group)
-
     def _announce(self, members: list[int], timeout: float, rank: int | None = None) -> Group:
         if rank is not None:
             self._rank = rank
@@ -193,7 +171,8 @@ class Groups:
         self._known[process_group] = group
         return group
 
-    def _destroy_begins(self, given: dict[str, Any]) -> tuple[int, None]:
+    def destroy_begins(self, arguments: Arguments, keywords: Keywords) -> Begun:
+        given = self._given("destroy_process_group", arguments, keywords)
         whole_world = given.get("group") in (None, self._c10d.GroupMember.WORLD)
         if not whole_world or not self._world or not self._c10d.is_initialized():
             return 0, None
@@ -201,7 +180,8 @@ class Groups:
             self._journal.mark_raised(error, "handled")
         return self._journal.mark(layout.DESTROY, layout.ENTERED), None
 
-    def _timeout_changes(self, given: dict[str, Any]) -> tuple[int, None]:
+    def timeout_changes(self, arguments: Arguments, keywords: Keywords) -> Begun:
+        given = self._given("_set_pg_timeout", arguments, keywords)
         process_group = given.get("group") or self._c10d.GroupMember.WORLD
         if process_group in self._known:
             self._known[process_group].impatient = (

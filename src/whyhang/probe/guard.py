@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import ParamSpec, TypeVar
 
-from .files import library_path
+from .files import PROBE, library_path
 from .journal import Journal
 
 P = ParamSpec("P")
@@ -53,10 +53,12 @@ class Guard:
             self._journal.note("off", watches=self._watches, vital=self._vital)
 
 
-def hide_frame(error: BaseException) -> None:
+def hide_frames(error: BaseException) -> None:
     """Before a wrapper's bare `raise`: takes that wrapper out of the user's traceback."""
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
+    entry = error.__traceback__
+    while entry is not None and entry.tb_frame.f_code.co_filename.startswith(PROBE):
+        entry = entry.tb_next
+    error.__traceback__ = entry
 
 
 def say(what: str) -> None:
@@ -77,10 +79,10 @@ def _is_the_jobs(error: BaseException) -> bool:
     return any(code in handlers or library_path(code.co_filename) is None for code in codes)
 
 
-def hide_from_dynamo(torch: object) -> None:
+def hide_from_dynamo(*codes: CodeType) -> None:
     """Stops torch.compile from tracing the probe's frames, without importing torch._dynamo."""
-    frames = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
-    for code in _probe_code():
+    frames = sys.modules["torch._C"]._dynamo.eval_frame
+    for code in codes:
         if hasattr(frames, "set_code_exec_strategy"):
             action = frames._FrameAction
             # What a guarded function calls is the probe's business too, so it is skipped as well.
@@ -90,7 +92,7 @@ def hide_from_dynamo(torch: object) -> None:
             frames.skip_code(code)
 
 
-def _probe_code() -> list[CodeType]:
+def probe_code() -> list[CodeType]:
     modules = [m for name, m in list(sys.modules.items()) if name.startswith(f"{__package__}.")]
     members = [member for module in modules for member in vars(module).values()]
     members = [m for m in members if str(getattr(m, "__module__", "")).startswith(str(__package__))]

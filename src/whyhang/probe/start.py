@@ -6,66 +6,60 @@ import os
 import sys
 from types import ModuleType
 
-from . import layout, stacks
+from . import hooks, layout, stacks, table
 from .groups import Groups
-from .guard import Guard, hide_from_dynamo
+from .guard import Guard, hide_from_dynamo, probe_code
 from .journal import Journal
 from .pulse import Pulse
+
+_WATCHES = ("collectives", "DDP", "backward", "stacks", "exceptions", "batches", "optimizer steps")
 
 
 class Probe:
     def __init__(self, folder: str, pulse: Pulse) -> None:
-        self._journal = Journal(folder, pulse)
-        self._guards: list[Guard] = []
-        self._calls = self._guard("collectives", vital=True)
-        self._groups: Groups | None = None
+        journal = self._journal = Journal(folder, pulse)
+        self.guards = {each: Guard(journal, each, vital=each == "collectives") for each in _WATCHES}
+        self.groups = Groups(journal, self._hook_rank)
+        self._took: list[str] = []
+        self._is_rank = False
         self._other_threads: list[list[stacks.Place]] = []
 
-    def _guard(self, watches: str, *, vital: bool = False) -> Guard:
-        self._guards.append(Guard(self._journal, watches, vital=vital))
-        return self._guards[-1]
-
     def _switch_off(self) -> None:
-        for guard in self._guards:
+        for guard in self.guards.values():
             guard.switch_off()
 
     def hook_groups(self, c10d: ModuleType) -> None:
-        self._groups = Groups(self._journal, self._calls, c10d)
-        self._calls(self._groups.install)(self._hook_rank)
+        self.guards["collectives"](self.groups.learn)(c10d)
+        self._took += hooks.install(table.of_groups(self))
 
-    def hook_process(self, torch: ModuleType) -> None:
+    def hook_process(self) -> None:
         """What every process gets. Collectives are left alone until the process becomes a rank."""
         from . import agent, backward, collectives, ddp, failures, progress
 
-        journal = self._journal
+        journal, guards = self._journal, self.guards
         journal.introduce()
-        models, passes, threads, errors, batches, steps = map(
-            self._guard, ("DDP", "backward", "stacks", "exceptions", "batches", "optimizer steps")
-        )
-        self._models = ddp.Models(journal, models)
-        self._backwards = backward.Backwards(journal, passes, self._models)
-        self._installs = [models(self._models.install), passes(self._backwards.install)]
-        if self._groups is not None:
-            self._collectives = collectives.Collectives(
-                journal, self._calls, self._groups, self._backwards
-            )
-        self._agent = agent.Agent(journal, threads, self._switch_off)
-        self._calls(hide_from_dynamo)(torch)
-        if not self._calls.on:
+        self.models = ddp.Models(journal, guards["DDP"])
+        self.backwards = backward.Backwards(journal, guards["backward"], self.models)
+        self.collectives = collectives.Collectives(journal, self.groups, self.backwards)
+        self.progress = progress.Progress(journal, self.models)
+        self.failures = failures.Failures(journal)
+        self._agent = agent.Agent(journal, guards["stacks"], self._switch_off)
+        guards["collectives"](hide_from_dynamo)(*probe_code())
+        if not guards["collectives"].on:
             self._switch_off()
-            threads.on = errors.on = True
-        batches(progress.watch_batches)(journal, batches)
-        steps(progress.watch_steps)(journal, steps, self._models)
-        steps(progress.watch_replays)(journal, steps)
-        errors(failures.Failures(journal, errors).install)()
-        threads(self._agent.install)()
-        self._restart_agent = threads(self._agent.start)
+            guards["stacks"].on = guards["exceptions"].on = True
+        self._took += hooks.install(table.of_process(self))
+        guards["optimizer steps"](self.progress.watch_steps)(guards["optimizer steps"])
+        self.failures.watch_exit(guards["exceptions"])
+        guards["stacks"](self._agent.install)()
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def _hook_rank(self) -> None:
-        self._collectives.install()
-        for install in self._installs:
-            install()
+        if not self._is_rank:
+            self._is_rank = True
+            self._took += self.collectives.register_kernels(self.guards["collectives"])
+            self._took += hooks.install(table.of_rank(self))
+        self._journal.note_once("hooks", "hooks", took=self._took)
 
     def _before_fork(self) -> None:
         tops = sys._current_frames()
@@ -74,12 +68,9 @@ class Probe:
 
     def _after_fork(self) -> None:
         self._journal.begin_after_fork(self._other_threads)
-        self._models.forget()
-        self._backwards.forget()
-        if self._groups is not None:
-            self._groups.forget()
-            self._collectives.forget()
-        self._restart_agent()
+        for part in (self.models, self.backwards, self.groups, self.collectives):
+            part.forget()
+        self.guards["stacks"](self._agent.start)()
 
 
 @functools.cache
@@ -91,6 +82,6 @@ def hook(module: ModuleType, folder: str, pulse: Pulse) -> None:
     if not os.path.exists(os.path.join(folder, layout.CONTROL)):
         return  # the variable has outlived its run
     if module.__name__ == "torch":
-        _probe(folder, pulse).hook_process(module)
+        _probe(folder, pulse).hook_process()
     else:
         _probe(folder, pulse).hook_groups(module)

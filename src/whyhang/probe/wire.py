@@ -46,7 +46,8 @@ _REDUCE_OPS = ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PR
 class Reader:
     """Finds one operator's arguments by name, since their order differs between releases."""
 
-    def __init__(self, operator: Operator, schema: Any) -> None:
+    def __init__(self, name: str, schema: Any) -> None:
+        operator = OPERATORS[name]
         self.name = operator.name
         names = [argument.name for argument in schema.arguments]
         self._defaults = tuple(argument.default_value for argument in schema.arguments)
