@@ -15,9 +15,8 @@ from tests.support.snapshots import (
 from whyhang.diagnose.stall import assess
 from whyhang.diagnose.verdict import of_the_calls
 from whyhang.model.code import Frame
-from whyhang.model.events import Act, Event, State
-from whyhang.model.process import Activity, Thread
-from whyhang.model.snapshot import Queue
+from whyhang.model.events import Act, Call, Event, Lane, State
+from whyhang.model.process import Thread
 from whyhang.watcher.silence import Silence
 
 CYCLE = """
@@ -25,9 +24,15 @@ group = dist.new_group([0, 1])
 dist.barrier()
 dist.all_reduce(group=group if rank else None)
 """
+PAIR_CYCLE = (
+    "other = dist.new_group([0, 1])\nrank < 2 and dist.all_reduce(group=other if rank else pair)"
+)
 MISMATCH = "dist.barrier()\ndist.all_reduce([0] * (1 + rank))"
 OWN = (Frame(FILE, "feed", None, 1),)
 IDLE = (Frame("/lib/threading.py", "wait", "threading.py", 1),)
+LOOP = (Frame("/lib/asyncio/base_events.py", "run_forever", "asyncio/base_events.py", 1),)
+BAR = (Frame("/lib/tqdm/_monitor.py", "run", "tqdm/_monitor.py", 1), *IDLE)
+RESULT = (Frame("/lib/concurrent/futures/_base.py", "result", "concurrent/futures/_base.py", 1),)
 PDB = (Frame("/lib/pdb.py", "interaction", "pdb.py", 1),)
 
 
@@ -43,6 +48,10 @@ def beside(rank, thread):
     return with_process(rank, threads=(*rank.process.threads, thread))
 
 
+def parked(stack):
+    return Thread(2, stack, still=True, waits_for_sibling=True)
+
+
 def after(rank, event):
     return replace(rank, events=(event, *rank.events))
 
@@ -53,26 +62,76 @@ DOUBTS = {
     "it has no probe": lambda rank: None,
     "its probe has stopped": lambda rank: replace(rank, blind=True),
     "it did not answer": lambda rank: with_process(rank, answered=False),
-    "its wait will time out": lambda rank: with_last_event(rank, impatient=True),
     "it has not begun to wait": lambda rank: with_thread(
         with_last_event(rank, state=State.ISSUED), stack=OWN
     ),
-    "torchft is loaded": lambda rank: with_process(rank, fault_tolerant=True),
-    "another thread is in the user's code": lambda rank: beside(rank, Thread(2, OWN)),
-    "a timer is pending": lambda rank: beside(rank, Thread(2, IDLE, timer=True)),
-    "another thread has made calls": lambda rank: beside(
-        after(rank, replace(rank.events[1], thread=2)), Thread(2, IDLE)
-    ),
-    "it is in a debugger": lambda rank: with_thread(rank, stack=OWN + PDB),
-    "it replays a CUDA graph": lambda rank: after(rank, Event(Act.REPLAY, State.DONE, ())),
 }
+# Each with a phrase of the reason that is given.
+UNKNOWNS = {
+    "torchft": lambda rank: with_process(rank, helpers=("torchft",)),
+    "aborted or shrunk": lambda rank: with_process(rank, features=("aborts",)),
+    "CUDA graph": lambda rank: with_process(rank, features=("captures",)),
+    "torchcomms": lambda rank: with_process(rank, features=("torchcomms",)),
+    "backend ProcessGroupUCC": lambda rank: with_process(rank, features=("backend ProcessGroupUCC",)),
+    "torch 3.0.0": lambda rank: with_process(rank, torch="3.0.0"),
+    "does not work in full": lambda rank: with_process(rank, missed_hooks=("torch:x",)),
+    "container": lambda rank: with_process(rank, is_identified=False),
+    "thread in `feed`": lambda rank: beside(rank, Thread(2, OWN + IDLE, still=True)),
+    "thread in `run_forever`": lambda rank: beside(rank, Thread(2, LOOP, still=True)),
+    "in `feed` of rank 1": lambda rank: beside(rank, parked(OWN + RESULT + IDLE)),
+    "a timer": lambda rank: beside(rank, Thread(2, IDLE, timer=True)),
+    "debugger": lambda rank: with_thread(rank, stack=OWN + PDB),
+    "timeout under two minutes": lambda rank: with_last_event(rank, impatient=True),
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("body", [CYCLE, MISMATCH])
-def test_blocked_ranks_that_need_each_other_are_deadlocked_despite_idle_threads(body):
-    assert graph(
-        changed(stalled(body, 2), 1, lambda rank: beside(rank, Thread(2, IDLE)))
-    ).deadlocked == {0, 1}
+@pytest.mark.parametrize("thread", [parked(OWN + IDLE), Thread(2, BAR)], ids=["log writer", "tqdm"])
+def test_blocked_ranks_that_need_each_other_are_deadlocked_despite_a(thread, body):
+    assert graph(changed(stalled(body, 2), 1, lambda r: beside(r, thread))).deadlocked == {0, 1}
+
+
+@pytest.mark.parametrize("body", [CYCLE, MISMATCH])
+@pytest.mark.parametrize("reason", UNKNOWNS)
+def test_what_is_not_understood_withholds_the_proof_and_is_named(body, reason):
+    snapshot = changed(stalled(body, 2), 1, UNKNOWNS[reason])
+    finding, stall = findings(snapshot)[0], assess(snapshot, snapshot.worlds[0])
+    assert (finding.proven, stall.deadlocked_for, stall.stuck_for) == (False, None, 5.0)
+    assert reason in finding.evidence.basis
+
+
+@pytest.mark.parametrize(
+    ("line", "withholds"),
+    [
+        ("dist.distributed_c10d._abort_process_group()", True),
+        ("dist.shrink_group([1])", True),
+        ("dist.group.WORLD.abort()", True),
+        ("group._get_backend(device).abort()", True),
+        ("os.abort()", False),
+        ("pass  # no dist.shrink_group([1]) here", False),
+    ],
+)
+def test_code_that_can_abort_a_group_withholds_the_proof(line, withholds):
+    found = graph(stalled(f"{CYCLE}\ndef recover():\n    {line}", 2))
+    assert (bool(found.deadlocked), "can release" in found.withheld) == (not withholds, withholds)
+
+
+def test_ranks_that_may_be_of_two_worlds_prove_nothing_and_are_not_compared():
+    snapshot = stalled(MISMATCH, 2)
+    case = of_the_calls(snapshot, replace(snapshot.worlds[0], is_mixed=True))
+    assert (case.graph.deadlocked, case.mismatch) == (set(), None)
+
+
+def test_a_callback_may_break_a_cycle_while_its_call_can_still_complete():
+    snapshot = stalled(
+        f"side = dist.new_group([0, 2])\npair = dist.new_group([0, 1])\n{PAIR_CYCLE}"
+    )
+    assert graph(snapshot).deadlocked == {0, 1}
+    free = changed(snapshot, 2, lambda rank: with_process(rank, alive=True, exited_at=None))
+    side = Lane((0, 2), 0, "gloo")
+    issued = Event(Act.CALL, State.ISSUED, OWN, 1, call=Call(side, 0, "all_reduce"))
+    assert graph(free).deadlocked == {0, 1}
+    assert not graph(changed(free, 0, lambda rank: after(rank, issued))).deadlocked
 
 
 @pytest.mark.parametrize("body", [CYCLE, MISMATCH])
@@ -98,87 +157,17 @@ def test_a_rank_that_has_exited_is_proof_only_for_those_that_need_it():
     assert not graph(stalled("dist.barrier()")).deadlocked
 
 
-def on_nccl(body, change):
-    snapshot = stalled(body, 2, "nccl")
-    return changed(changed(snapshot, 0, change), 1, change)
-
-
-def with_queue(rank, outstanding, started=-1):
-    lane = rank.events[-1].call.lane
-    count = rank.counts[lane]
-    return replace(rank, queues={lane: Queue(count, started, count - outstanding)})
-
-
-@pytest.mark.parametrize(
-    ("change", "is_proof"),
-    [
-        (lambda rank: with_queue(rank, 1), True),
-        (lambda rank: with_queue(rank, 0), False),
-        (lambda rank: with_thread(with_queue(rank, 1), activity=Activity.SLEEPING), False),
-        (lambda rank: with_thread(rank, activity=Activity.RUNNING), True),
-        (lambda rank: rank, False),
-    ],
-    ids=[
-        "unfinished",
-        "completed with garbage",
-        "host asleep",
-        "no counters, host spins",
-        "no counters",
-    ],
-)
-def test_on_nccl_a_mismatch_is_proof_only_while_it_is_unfinished(change, is_proof):
-    assert bool(graph(on_nccl(MISMATCH, change)).deadlocked) == is_proof
-
-
-def test_on_nccl_a_send_may_have_completed_without_its_receiver():
-    sends = "dist.send([1], 1 - rank)"
-    assert not graph(
-        on_nccl(sends, lambda rank: with_thread(rank, activity=Activity.RUNNING))
-    ).deadlocked
-    assert graph(on_nccl(sends, lambda rank: with_queue(rank, 1))).deadlocked
-
-
-def all_waiting(backend="nccl"):
+def all_waiting(backend):
     """Every rank waits in the same all-reduce."""
     snapshot = stalled(MISMATCH, 2, backend)
     call = snapshot.worlds[0].ranks[0].events[-1].call
     return changed(snapshot, 1, lambda rank: with_last_event(rank, call=call))
 
 
-def test_a_gpu_that_has_not_started_a_call_that_the_others_have_is_stalled():
-    snapshot = changed(all_waiting(), 0, lambda rank: with_queue(rank, 1, started=2))
-    (finding,) = findings(changed(snapshot, 1, lambda rank: with_queue(rank, 1, started=1)))
-    assert (finding.kind, finding.culprits, finding.blame, finding.proven) == (
-        "device-stall",
-        (1,),
-        "unknown",
-        False,
-    )
-    assert "CUDA_LAUNCH_BLOCKING=1" in finding.fix
-
-
 def test_matching_calls_that_do_not_complete_blame_the_machine_and_no_rank():
     (finding,) = findings(all_waiting("gloo"))
     assert (finding.kind, finding.culprits, finding.blame) == ("network", (), "machine")
     assert not finding.proven
-
-
-@pytest.mark.parametrize(
-    ("settings", "kind"),
-    [
-        (({}, {}), "device-mismatch"),
-        (({"CUDA_VISIBLE_DEVICES": "0"}, {"CUDA_VISIBLE_DEVICES": "1"}), "network"),
-    ],
-)
-def test_two_ranks_on_one_gpu_are_told_from_two_that_each_call_theirs_number_0(settings, kind):
-    def on_first_gpu(rank):
-        rank = with_last_event(
-            rank, state=State.ENTERED, call=replace(rank.events[-1].call, device="cuda:0")
-        )
-        return with_process(rank, settings=settings[rank.number])
-
-    (finding,) = findings(changed(changed(all_waiting(), 0, on_first_gpu), 1, on_first_gpu))
-    assert finding.kind == kind
 
 
 def test_a_rank_that_nothing_is_known_of_is_named_as_missing():

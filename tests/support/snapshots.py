@@ -154,6 +154,7 @@ def stalled(body, size=3, backend="gloo"):
         )
         process = Process(
             100 + recorder.rank,
+            torch="2.13.0",
             alive=waits,
             answered=waits,
             exited_at=None if waits else 1.0,

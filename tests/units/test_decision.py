@@ -38,7 +38,10 @@ def test_answers_that_came_far_apart_or_from_a_debugger_prove_nothing(doubt):
     assert Watch().sees(2, deadlocked_for=2, **doubt) is Action.WAIT
 
 
-@pytest.mark.parametrize(("stall", "due"), [({}, 60), ({"agreed_for": 45}, 45)])
+@pytest.mark.parametrize(
+    ("stall", "due"),
+    [({}, 60), ({"agreed_for": 45}, 45), ({"stuck_for": 9}, 10), ({"cannot_pair": True}, 3)],
+)
 def test_a_silence_is_told_once_when_it_is_due(stall, due):
     watch = Watch()
     actions = [watch.sees(seconds, **stall) for seconds in (due - 1, due, due + 1)]

@@ -35,7 +35,7 @@ def read(folder):
 
 def events(folder):
     (seat,) = read(folder).worlds[0].seats
-    return seat.member.journal.events(seat.membership)
+    return seat.rank().events
 
 
 def test_an_event_comes_back_with_its_line_and_latest_state(writer, tmp_path):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.network import agreed_call
-from whyhang.diagnose.causes.transport import first_call
 from whyhang.diagnose.phrases import machines
 from whyhang.diagnose.verdict import of_the_calls
-from whyhang.model.snapshot import Snapshot, Witness, World
+from whyhang.diagnose.waiting import reach
+from whyhang.model.snapshot import Snapshot, World
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Stall:
     silent_for: float  # the whole world, or a wait and all the ranks behind it
     place: Hashable = None  # the same for silences at the same lines
     deadlocked_for: float | None = None  # with a proof, how long its ranks have all been quiet
+    stuck_for: float | None = None  # likewise, if they seem deadlocked and that is not proven
+    cannot_pair: bool = False  # some wait in calls that differ
     agreed_for: float | None = None  # likewise, if all have made one call alike
     has_one_dead_link: bool = False  # so nothing tells which of its ends has failed
 
@@ -23,13 +25,16 @@ class Stall:
 def assess(snapshot: Snapshot, world: World) -> Stall:
     case = of_the_calls(snapshot, world)
     quiet = {number: rank.quiet_for for number, rank in case.ranks.items()}
-    proven = case.graph.deadlocked if world.witness is Witness.PROBE else ()
+    graph, waits, is_sure = case.graph, case.waits.items(), not world.is_mixed
     return Stall(
-        _silent_for(case),
-        frozenset(rank.events[-1].stack for rank in world.ranks if rank.events),
-        min((quiet[number] for number in proven), default=None),
-        min(quiet.values()) if agreed_call(case) or first_call(case) else None,
-        bool(quiet) and len(machines.ends(case)) == 1,
+        silent_for=_silent_for(case),
+        place=frozenset(rank.events[-1].stack for rank in world.ranks if rank.events),
+        deadlocked_for=min((quiet[number] for number in graph.deadlocked), default=None),
+        stuck_for=min((quiet[number] for number in graph.stuck if is_sure), default=None),
+        cannot_pair=is_sure
+        and any(w.cannot_pair and case.ranks[n].process.alive for n, w in waits),
+        agreed_for=min(quiet.values()) if agreed_call(case) else None,
+        has_one_dead_link=bool(quiet) and len(machines.ends(case)) == 1,
     )
 
 
@@ -38,17 +43,9 @@ def has_mismatch(snapshot: Snapshot, world: World) -> bool:
 
 
 def _silent_for(case: Case) -> float:
+    """A rank that is not known counts as making progress."""
     quiet = {number: rank.quiet_for for number, rank in case.ranks.items()}
-    spells = [min(quiet.values(), default=0.0)]
-    waiters: dict[frozenset[int], float] = {}  # ranks that need the same peers count as one
-    for number, wait in case.waits.items():
-        if wait.needs and case.ranks[number].process.alive:
-            waiters[wait.needs] = max(quiet[number], waiters.get(wait.needs, 0.0))
-    for needs, longest in waiters.items():
-        reached, pending = {needs}, [needs]
-        while pending:
-            onward = {case.waits[peer].needs for peer in pending.pop() if peer in case.waits}
-            pending += onward - reached
-            reached |= onward
-        spells.append(min(longest, *(quiet.get(peer, 0.0) for each in reached for peer in each)))
-    return max(spells)
+    everyone = sorted((quiet.get(number, 0.0), number) for number in {*quiet, *case.graph.needed})
+    least = reach.spread(case.graph.waiters, ((number, seconds) for seconds, number in everyone))
+    waiting = (n for n, wait in case.waits.items() if wait.needs and case.ranks[n].process.alive)
+    return max([min(quiet.values(), default=0.0), *(least[number] for number in waiting)])

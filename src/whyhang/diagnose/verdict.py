@@ -22,8 +22,8 @@ def of_the_calls(snapshot: Snapshot, world: World) -> Case:
     """Without the stage that searches the source."""
     project = _project(snapshot, with_libraries=False)
     members = membership.find(snapshot, world, project)
-    paired = pairing.find(members)
-    return Case(snapshot, project, members, paired, waiting.find(members, paired))
+    paired = pairing.find(members, project)
+    return Case(snapshot, project, members, paired, waiting.find(snapshot, members, paired))
 
 
 def _findings(snapshot: Snapshot, world: World) -> list[Finding]:

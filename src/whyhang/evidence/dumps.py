@@ -1,4 +1,4 @@
-"""Stacks of a process whose probe cannot answer, since one of its threads keeps the GIL."""
+"""Stacks of a process whose probe cannot answer: a thread keeps the GIL, or it is a bare fork."""
 
 import ctypes
 import platform
@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from whyhang.evidence import procfs
-from whyhang.evidence.journal import own_part
 from whyhang.model.code import Frame, Stack
 from whyhang.model.process import Activity, Thread
 from whyhang.probe import layout
@@ -19,8 +18,8 @@ _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}.get(platform.machine()
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _PATIENCE = 0.5
-# A signal cuts a native sleep or poll short, but a lock is waited for again.
-_UNDISTURBED = (Activity.LOCK, Activity.RUNNING)
+# A signal cuts a native sleep or poll short, but a lock or a child is waited for again.
+_UNDISTURBED = (Activity.LOCK, Activity.RUNNING, Activity.CHILD)
 _STOPPED = (Activity.STOPPED, Activity.TRACED)
 
 
@@ -32,15 +31,30 @@ def signal_for_stacks(
     *,
     may_disturb: bool,
 ) -> tuple[Thread, ...]:
-    """Has faulthandler write each thread's own stack. One that does not come is left empty."""
+    """Has faulthandler write each thread's own stack, with any frames from before a fork.
+
+    One that does not come is left empty.
+    """
+    space = procfs.pid_space(pid)
     listens = procfs.catches(pid, signal.SIGURG) and procfs.has_open(pid, dumps)
-    listens = listens and not dumps.with_name(f"{pid}{layout.DEAF}").exists()
+    # Whether a process in a container has a handler of its own is not known.
+    is_deaf = space != procfs.pid_space() or dumps.with_name(f"{pid}.{space}{layout.DEAF}").exists()
     found = []
     for thread in sorted(threads):
-        activity = procfs.activity(pid, thread)
-        safe = activity in _UNDISTURBED or (may_disturb and activity not in _STOPPED)
-        stack = parse(_dump(pid, thread, dumps), library_path) if listens and safe else ()
-        found.append(Thread(thread, own_part(stack), is_main=thread == pid, activity=activity))
+        activity, syscall = procfs.activity(pid, thread), procfs.syscall(pid, thread)
+        safe = activity in _UNDISTURBED or procfs.is_sleeping_until(syscall)
+        safe = safe or (may_disturb and activity not in _STOPPED)
+        is_asked = listens and safe and not is_deaf
+        found.append(
+            Thread(
+                thread,
+                parse(_dump(pid, thread, dumps), library_path) if is_asked else (),
+                is_main=thread == pid,
+                activity=activity,
+                native_library=procfs.library_of_syscall(pid, syscall),
+                waits_for_sibling=procfs.waits_for_sibling(syscall),
+            )
+        )
     return tuple(found)
 
 

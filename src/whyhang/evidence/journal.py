@@ -1,23 +1,32 @@
 """Reads one process's journal, while the process writes it or after it has gone."""
 
 import contextlib
+import itertools
 import mmap
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from whyhang.evidence import notes
+from whyhang.evidence.forks import own_part
 from whyhang.evidence.versions import Versioned
-from whyhang.model.code import Stack
-from whyhang.model.events import Act, Call, Event, Lane, State, Unused
+from whyhang.model.code import Frame, Stack
+from whyhang.model.events import Act, Call, Event, Lane, State, StreamWait, Unused
 from whyhang.model.process import Process, Raised
-from whyhang.model.snapshot import Queue
+from whyhang.model.snapshot import Rank
 from whyhang.probe import layout
 
-_ACTS = [Act(kind) for kind in layout.KINDS]
+_ACTS = {code: Act(kind) for code, kind in enumerate(layout.KINDS) if code != layout.STREAM_WAIT}
 _STATES = {code: State(name) for code, name in enumerate(layout.STATES) if code != layout.REJECTED}
+
+
+class History(NamedTuple):
+    events: tuple[Event, ...]
+    stream_waits: tuple[StreamWait, ...]
+    refused: Event | None
 
 
 @dataclass(eq=False)
@@ -30,6 +39,7 @@ class Membership:
     until: int | None = None  # the serial at which it joined the next world
     lanes: dict[int, Lane] = field(default_factory=dict)
     queue_ids: dict[Lane, int] = field(default_factory=dict)
+    aborted: set[tuple[tuple[int, ...], int]] = field(default_factory=set)  # members and index
 
 
 class Journal:
@@ -37,7 +47,6 @@ class Journal:
         self.file = notes_file
         self.process: Process | None = None
         self.memberships: list[Membership] = []
-        self.hooks: tuple[str, ...] = ()  # those that took
         self.modules: dict[str, str] = {}
         self.user_files: set[str] = set()
         self.library_roots: set[str] = set()
@@ -60,11 +69,12 @@ class Journal:
                 for line in whole.splitlines():
                     self._take(line)
         if self._ring is None and self.memberships:
+            size = layout.RECORDS_AT + layout.RECORD_SLOTS * layout.RECORDS[self.version].size
             with (
                 contextlib.suppress(OSError, ValueError),
                 self.file.with_suffix(layout.RING).open("rb") as file,
             ):
-                self._ring = mmap.mmap(file.fileno(), layout.RING_SIZE, prot=mmap.PROT_READ)
+                self._ring = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ)
 
     def delete(self) -> None:
         if self._ring is not None:
@@ -85,7 +95,7 @@ class Journal:
 
     @property
     def is_readable(self) -> bool:
-        return self.version <= layout.VERSION
+        return not self.version or self.version in layout.RECORDS
 
     @property
     def head(self) -> int:
@@ -103,31 +113,66 @@ class Journal:
             counts[lane] = calls if owner == lane_id else None
         return counts
 
-    @staticmethod
-    def queues(membership: Membership, by_id: dict[int, Queue]) -> dict[Lane, Queue]:
-        return {lane: by_id[each] for lane, each in membership.queue_ids.items() if each in by_id}
+    def rank(
+        self, membership: Membership, process: Process, latest: int = layout.RECORD_SLOTS
+    ) -> Rank:
+        """All that the journal itself tells of it, with that many of its latest records."""
+        history = self.history(membership, latest)
+        lanes = membership.lanes.values()
+        return Rank(
+            membership.rank,
+            process,
+            history.events,
+            self.counts(membership),
+            blind=self.blind,
+            moved_on=membership.until is not None,
+            size=membership.size,
+            stream_waits=history.stream_waits,
+            aborted=tuple(
+                each for each in lanes if (each.members, each.index) in membership.aborted
+            ),
+            refused=history.refused,
+        )
 
-    def events(
-        self, membership: Membership, latest: int = layout.RECORD_SLOTS
-    ) -> tuple[Event, ...]:
+    def history(self, membership: Membership, latest: int = layout.RECORD_SLOTS) -> History:
         head = self.head
         self.refresh()  # after the head, so that every note that those records need is here
         last = head if membership.until is None else membership.until - 1
         first = max(membership.note.since, last - latest + 1, head - layout.RECORD_SLOTS + 1)
-        records = (self._record(serial) for serial in range(first, last + 1))
-        events = (self._event(record, membership) for record in records if record)
-        return tuple(event for event in events if event)
+        events, waits, refused = [], [], None
+        for record in filter(None, map(self._record, range(first, last + 1))):
+            is_rejected = record.state == layout.REJECTED
+            if record.kind == layout.STREAM_WAIT:
+                wait = StreamWait(record.serial, record.stream, record.position, record.elements)
+                waits += [] if is_rejected else [wait]
+            elif event := self._event(record, membership):
+                refused = event if is_rejected else None if event.call else refused
+                events += [] if is_rejected else [event]
+        return History(tuple(events), tuple(waits), refused)
+
+    def has_begun_work_by(self, membership: Membership, time: float) -> bool:
+        """Whether it had by then got past a call, and so had met the other ranks of its world."""
+        first = max(membership.note.since, self.head - layout.RECORD_SLOTS + 1)
+        records = filter(None, map(self._record, range(first, self.head + 1)))
+        since_a_call = itertools.dropwhile(lambda record: record.kind != layout.CALL, records)
+        following = next(itertools.islice(since_a_call, 1, None), None)
+        return first > membership.note.since or (following is not None and following.time < time)
 
     def _record(self, serial: int) -> layout.Record | None:
-        at = layout.RECORDS_AT + serial % layout.RECORD_SLOTS * layout.RECORD.size
-        record = layout.Record._make(layout.RECORD.unpack_from(self._ring or b"", at))
-        whole = record.serial == record.commit == serial
-        return record if whole and record.state in _STATES and record.kind < len(_ACTS) else None
+        form = layout.RECORDS[self.version]
+        at = layout.RECORDS_AT + serial % layout.RECORD_SLOTS * form.size
+        fields = form.unpack_from(self._ring or b"", at)
+        if self.version == 1:
+            fields = (*fields[:-1], 0, 0, fields[-1])  # no stream, and no batch
+        record = layout.Record._make(fields)
+        is_known = record.state < len(layout.STATES) and record.kind < len(layout.KINDS)
+        return record if is_known and record.serial == record.commit == serial else None
 
     def _event(self, record: layout.Record, membership: Membership) -> Event | None:
-        act, stack = _ACTS[record.kind], self._stacks.get(record.stack, ())
+        act, stack, flags = _ACTS[record.kind], self._stacks.get(record.stack, ()), record.flags
+        state, impatient = _STATES.get(record.state, State.FAILED), bool(flags & layout.IMPATIENT)
         event = Event(
-            act, _STATES[record.state], stack, record.thread, record.time, bool(record.impatient)
+            act, state, stack, record.thread, record.time, impatient, serial=record.serial
         )
         if act is Act.BATCH:
             return replace(event, batch=record.detail)
@@ -136,7 +181,8 @@ class Journal:
                 call = Call(
                     membership.lanes[record.lane], record.position, form.op, record.elements,
                     form.dtype, record.size, form.reduce_op, record.peer, record.tag, form.device,
-                    record.digest,
+                    record.digest, "", record.stream, bool(flags & layout.ON_STREAM), record.batch,
+                    bool(flags & layout.CONNECTS), bool(flags & layout.DROPPED),
                 )  # fmt: skip
                 return replace(event, call=call)
             case notes.UnusedNote() as note:
@@ -164,16 +210,16 @@ class Journal:
         self._notes[note.id] = note
         match note:
             case notes.StackNote():
-                self._stacks[note.id] = self._stacks.get(note.under, ()) + own_part(note.frames)
+                self._stacks[note.id] = _into_the_engine(
+                    self._stacks.get(note.under, ())
+                ) + own_part(note.frames)
                 self._take_files(note.frames)
             case notes.ModulesNote():
                 self.modules.update(note.files)
                 self.user_files.update(note.files.values())
-            case notes.HooksNote():
-                self.hooks = note.took
             case notes.OffNote():
                 self._lost_sight |= note.vital
-            case notes.WorldNote() | notes.GroupNote() | notes.LaneNote():
+            case notes.WorldNote() | notes.GroupNote() | notes.LaneNote() | notes.AbortNote():
                 self._take_structure(note)
             case _:
                 self._take_fact(note)
@@ -197,6 +243,11 @@ class Journal:
                 self.process = replace(
                     process, unsynced=(*process.unsynced, self._stacks.get(note.stack, ()))
                 )
+            case notes.FeatureNote() if process:
+                self.process = replace(process, features=(*process.features, note.name))
+            case notes.HooksNote() if process:
+                missed = tuple(target for target, took in note.took.items() if not took)
+                self.process = replace(process, missed_hooks=missed)
             case notes.ExitNote() if process:
                 self.process = replace(process, exited_at=note.time)
 
@@ -211,14 +262,20 @@ class Journal:
         elif isinstance(note, notes.LaneNote) and self.memberships:
             group = self._notes.get(note.group)
             if isinstance(group, notes.GroupNote):
-                lane = Lane(group.members, group.index, note.backend, note.carries, note.peer)
+                lane = Lane(
+                    group.members, group.index, note.backend, note.carries, note.peer, note.channel
+                )
                 self.memberships[-1].lanes[note.lane] = lane
                 self.memberships[-1].queue_ids[lane] = note.queue
+        elif isinstance(note, notes.AbortNote) and self.memberships:
+            group = self._notes.get(note.group)
+            if isinstance(group, notes.GroupNote):
+                self.memberships[-1].aborted.add((group.members, group.index))
 
 
-def own_part(stack: Stack) -> Stack:
-    """A forked child still has its parent's frames, which say nothing of what the child does."""
-    for at in range(len(stack) - 1, -1, -1):
-        if stack[at].is_in("multiprocessing/process.py", "_bootstrap"):
-            return stack[at:]
-    return stack
+def _into_the_engine(caller: Stack) -> Stack:
+    """A GPU's calls come from autograd's own thread. This makes their stack that of a CPU's."""
+    if not caller or not caller[-1].is_in("torch/autograd/"):
+        return caller
+    file = caller[-1].file.rpartition("/")[0] + "/graph.py"
+    return (*caller, Frame(file, "_engine_run_backward", "torch/autograd/graph.py", 0))

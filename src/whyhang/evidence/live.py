@@ -4,15 +4,16 @@ import contextlib
 import fcntl
 import os
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.evidence import notes, procfs
-from whyhang.evidence.journal import own_part
-from whyhang.model.process import Process, Thread
+from whyhang.evidence import calls, notes, procfs
+from whyhang.evidence.forks import own_part
+from whyhang.model.process import Activity, Process, Thread
+from whyhang.model.snapshot import Devices
 from whyhang.probe import layout, pulse
 
 _PATIENCE = 0.8  # four of the probe's polls
@@ -32,6 +33,7 @@ class Probes:
         with contextlib.suppress(OSError):  # where there are no locks, probes assume that we live
             fcntl.flock(self._control, fcntl.LOCK_EX)
         self._request = 0
+        self._late: set[int] = set()
         self._last_pulses = (folder / pulse.FILE).read_bytes()
 
     def close(self) -> None:
@@ -56,7 +58,9 @@ class Probes:
             int.from_bytes(now[slot][:4], "little") for slot in slots if now[slot] != before[slot]
         }
 
-    def ask(self, pids: Collection[int], *, in_full: bool) -> dict[int, notes.Answer]:
+    def ask(
+        self, pids: Collection[int], pid_of: Callable[[Process], int], *, in_full: bool
+    ) -> dict[int, notes.Answer]:
         """Without `in_full`, forked workers do not answer, and variables are left alone."""
         self._request += 1
         os.pwrite(self._control, layout.REQUEST.pack(self._request, in_full), 0)
@@ -64,46 +68,102 @@ class Probes:
         deadline = time.monotonic() + _PATIENCE * (1 + in_full)
         while len(answers) < len(pids) and time.monotonic() < deadline:
             time.sleep(0.02)
-            for pid in set(pids) - set(answers):
+            for file in self.folder.glob(f"*{layout.ANSWER}"):
                 with contextlib.suppress(OSError, msgspec.DecodeError):
-                    answer = notes.decode_answer(self._answer_file(pid).read_bytes())
-                    if answer.request == self._request:
+                    answer = notes.decode_answer(file.read_bytes())
+                    file.unlink()
+                    pid = pid_of(answer.identity)
+                    if answer.request != self._request:
+                        self._late.add(pid)
+                    elif pid in pids:
                         answers[pid] = answer
             if not any(procfs.status(pid).alive for pid in set(pids) - set(answers)):
                 break
-        for file in self.folder.glob(f"*{layout.ANSWER}"):
-            file.unlink(missing_ok=True)
         return answers
 
-    def _answer_file(self, pid: int) -> Path:
-        return self.folder / f"{pid}{layout.ANSWER}"
+    def take_late(self) -> set[int]:
+        """The processes whose answer to an earlier request has come since."""
+        late, self._late = self._late, set()
+        return late
 
 
-def sighted(answer: notes.Answer, before: Process | None) -> Process:
+def has_agent(pid: int) -> bool:
+    return layout.AGENT in procfs.thread_names(pid)
+
+
+def devices(answer: notes.Answer) -> Devices:
+    pending = (marker // 2 for _, marker in answer.markers.values() if marker)
+    passed = {stream: marker for stream, (marker, _) in answer.markers.items()}
+    return Devices(passed, min(pending, default=0), answer.gpus)
+
+
+def sighted(pid: int, answer: notes.Answer, before: Process | None) -> Process:
     """The process as its probe and the kernel see it now, compared with an earlier sighting."""
-    pid = answer.identity.pid
-    earlier = {thread.id: thread.stack for thread in before.threads} if before else {}
-    threads = (
-        Thread(
-            thread.id,
-            own_part(thread.stack),
-            name=thread.name,
-            is_main=thread.id == pid,
-            daemon=thread.daemon,
-            timer=thread.timer,
-            values=thread.values[len(thread.stack) - len(own_part(thread.stack)) :],
-            handling=thread.handling
-            and replace(thread.handling, stack=own_part(thread.handling.stack)),
-            still=earlier.get(thread.id) == own_part(thread.stack),
-            activity=procfs.activity(pid, thread.id),
-            native_library=procfs.library_of_syscall(pid, thread.syscall),
-            waits_for_sibling=procfs.waits_for_sibling(thread.syscall),
-        )
-        for thread in answer.threads
-    )
+    is_inside = pid != answer.identity.pid
+    outside = procfs.threads_from_outside(pid) if is_inside else {}
+    threads = [_thread(pid, outside.get(each.id, each.id), each) for each in answer.threads]
+    earlier = {thread.id: thread for thread in before.threads} if before else {}
     return replace(
         answer.identity,
-        threads=tuple(threads),
+        pid=pid,
+        parent=procfs.parent(pid) if is_inside else answer.identity.parent,
+        threads=tuple(_compared(t, earlier.get(t.id)) for t in _with_autograd(pid, threads)),
         answered=True,
-        fault_tolerant=answer.fault_tolerant,
+        helpers=answer.helpers,
     )
+
+
+def _thread(pid: int, task: int, told: notes.ThreadAnswer) -> Thread:
+    stack = own_part(told.stack)
+    return Thread(
+        told.id,
+        stack,
+        name=told.name,
+        is_main=task == pid,
+        daemon=told.daemon,
+        timer=told.timer,
+        values=told.values[len(told.stack) - len(stack) :],
+        handling=told.handling and replace(told.handling, stack=own_part(told.handling.stack)),
+        activity=procfs.activity(pid, task),
+        native_library=procfs.library_of_syscall(pid, told.syscall) if told.values else "",
+        waits_for_sibling=procfs.waits_for_sibling(told.syscall),
+        wakeups=procfs.wakeups(pid, task),
+        operation=told.operation,
+        streams=told.streams,
+        awaits=told.awaits,
+    )
+
+
+def _with_autograd(pid: int, threads: list[Thread]) -> list[Thread]:
+    """On a GPU, the thread that called backward only waits for one of autograd's own."""
+    callers = [thread for thread in threads if calls.is_in_backward(thread.stack) and thread.id]
+    names = (
+        dict(zip(procfs.thread_ids(pid), procfs.thread_names(pid), strict=False)) if callers else {}
+    )
+    workers = [task for task, name in names.items() if name.startswith("pt_autograd")]
+    if len(callers) != 1 or callers[0].activity is not Activity.LOCK or not workers:
+        return threads
+    caller = callers[0]
+    worker = max(workers, key=lambda task: procfs.activity(pid, task) is not Activity.LOCK)
+    hook = next((t for t in threads if t.id in (0, *workers) and _is_called_from_c(t)), None)
+    joined = replace(
+        caller,
+        activity=procfs.activity(pid, worker),
+        wakeups=procfs.wakeups(pid, worker),
+        waits_for_sibling=False,
+        streams=(),  # the engine sets them, out of the probe's sight
+    )
+    if hook is not None:
+        stack, values = caller.stack + hook.stack, caller.values + hook.values
+        joined = replace(joined, stack=stack, values=values, operation=hook.operation)
+    return [joined if thread is caller else thread for thread in threads if thread is not hook]
+
+
+def _is_called_from_c(thread: Thread) -> bool:
+    return not any(thread.stack[0].is_in(each) for each in ("threading.py", "whyhang/host/"))
+
+
+def _compared(thread: Thread, before: Thread | None) -> Thread:
+    if before is None:
+        return thread
+    return replace(thread, still=before.stack == thread.stack, woke=thread.wakeups - before.wakeups)

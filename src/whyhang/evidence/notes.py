@@ -24,6 +24,7 @@ class WorldNote(_Note, tag="world", frozen=True):
     time: float
     attempt: int
     since: int  # the serial of its first record
+    prefix: str = ""
 
 
 class GroupNote(_Note, tag="group", frozen=True):
@@ -40,6 +41,7 @@ class LaneNote(_Note, tag="lane", frozen=True):
     carries: Carries
     peer: int
     queue: int  # the backend's id in the flight recorder, or -1
+    channel: int = 0
 
 
 class FormNote(_Note, tag="form", frozen=True):
@@ -85,7 +87,15 @@ class ExitNote(_Note, tag="exit", frozen=True):
 
 
 class HooksNote(_Note, tag="hooks", frozen=True):
-    took: tuple[str, ...]
+    took: dict[str, bool]
+
+
+class FeatureNote(_Note, tag="feature", frozen=True):
+    name: str
+
+
+class AbortNote(_Note, tag="abort", frozen=True):
+    group: int
 
 
 class OffNote(_Note, tag="off", frozen=True):
@@ -96,6 +106,7 @@ class OffNote(_Note, tag="off", frozen=True):
 Note = (
     ProcessNote | WorldNote | GroupNote | LaneNote | FormNote | StackNote | ModulesNote
     | UnusedNote | FailureNote | ExitNote | OffNote | ModelNote | UnsyncedNote | HooksNote
+    | FeatureNote | AbortNote
 )  # fmt: skip
 decode_note = json.Decoder(Note).decode
 
@@ -109,6 +120,9 @@ class ThreadAnswer(Struct, frozen=True):
     values: tuple[Values, ...]
     handling: Raised | None
     syscall: str
+    operation: str
+    streams: tuple[int, ...]
+    awaits: int | None
 
 
 class Answer(Struct, frozen=True):
@@ -116,8 +130,10 @@ class Answer(Struct, frozen=True):
     identity: Process
     threads: tuple[ThreadAnswer, ...]
     modules: dict[str, str]
-    fault_tolerant: bool
+    helpers: tuple[str, ...]
     queues: dict[int, Queue]
+    markers: dict[int, tuple[int, int]] = {}  # by stream: the last passed, and the next
+    gpus: int = 0
 
 
 decode_answer = json.Decoder(Answer).decode

@@ -15,6 +15,7 @@ _WAITS = {  # parts of the names of the kernel's functions in which a thread wai
 }
 _STATES = {"R": Activity.RUNNING, "D": Activity.DISK, "T": Activity.STOPPED, "t": Activity.TRACED}
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
+_CLOCK_SLEEP = {"x86_64": "230", "aarch64": "115", "ppc64le": "248"}.get(platform.machine())
 _FUTEX_PRIVATE = 0x80
 
 
@@ -36,9 +37,29 @@ def status(pid: int) -> Status:
 
 def system() -> str:
     """The same for two processes if they agree on what a pid means."""
-    return (
-        f"{_read('/proc/sys/kernel/random/boot_id').strip()} {os.stat('/proc/self/ns/pid').st_ino}"
-    )
+    return f"{_read('/proc/sys/kernel/random/boot_id').strip()} {pid_space()}"
+
+
+def pid_space(pid: int | str = "self") -> int:
+    try:
+        return os.stat(f"/proc/{pid}/ns/pid").st_ino
+    except OSError:
+        return 0
+
+
+def pid_from_outside(space: int, pid: int) -> int | None:
+    """What we call the process that has this pid in another PID namespace, if we can see it."""
+    every = (int(each.name) for each in Path("/proc").glob("[0-9]*"))
+    return next((p for p in every if pid_space(p) == space and _own_id(p) == pid), None)
+
+
+def threads_from_outside(pid: int) -> dict[int, int]:
+    """Likewise for the threads of a process, by the ids that it knows them by."""
+    return {_own_id(f"{pid}/task/{thread}"): thread for thread in thread_ids(pid)}
+
+
+def _own_id(task: int | str) -> int:
+    return int(_status_field(task, "NSpid").rpartition("\t")[2] or 0)
 
 
 def thread_ids(pid: int) -> list[int]:
@@ -58,6 +79,12 @@ def thread_names(pid: int) -> list[str]:
     return [_read(f"/proc/{pid}/task/{thread}/comm").strip() for thread in thread_ids(pid)]
 
 
+def is_sleeping_until(syscall: str) -> bool:
+    """A sleep to a set time, as Python's own, which whoever made it takes up again."""
+    fields = syscall.split()
+    return len(fields) > 2 and fields[0] == _CLOCK_SLEEP and int(fields[2], 16) == 1
+
+
 def wakeups(pid: int, thread: int) -> int:
     """How often the thread has blocked. It stands still while one wait lasts."""
     return int(_status_field(f"{pid}/task/{thread}", "voluntary_ctxt_switches") or 0)
@@ -65,6 +92,16 @@ def wakeups(pid: int, thread: int) -> int:
 
 def syscall(pid: int, thread: int) -> str:
     return _read(f"/proc/{pid}/task/{thread}/syscall")
+
+
+def parent(pid: int) -> int:
+    return int(next(iter(_stat(f"/proc/{pid}/stat")[1:]), 0))
+
+
+def environment(pid: int) -> dict[str, str]:
+    """As it was when the process, or the one that it is a fork of, was started."""
+    pairs = (each.partition("=") for each in _read(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, _, value in pairs}
 
 
 def is_stopped(pid: int) -> bool:

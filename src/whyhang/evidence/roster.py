@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from whyhang.evidence import procfs
 from whyhang.evidence.journal import Journal, Membership
+from whyhang.evidence.notes import WorldNote
 from whyhang.evidence.versions import OtherVersion
 from whyhang.model.process import Process
+from whyhang.model.snapshot import Rank
 from whyhang.probe import files, layout
 
 
@@ -21,7 +23,7 @@ from whyhang.probe import files, layout
 class Member:
     """A process that has a journal."""
 
-    pid: int
+    pid: int  # as we know it; negative for a process that is out of our sight
     journal: Journal
     started: int
     died_at: float | None = None  # when that was noticed
@@ -42,6 +44,10 @@ class Member:
         noted = self.journal.process or Process(self.pid)
         return replace(
             sighting or noted,
+            pid=self.pid,
+            is_identified=self.pid > 0,
+            features=noted.features,
+            missed_hooks=noted.missed_hooks,
             failures=noted.failures,
             unsynced=noted.unsynced,
             exited_at=noted.exited_at,
@@ -59,13 +65,18 @@ class Seat:
     def is_current(self) -> bool:
         return self.member.alive and self.membership.until is None
 
+    def rank(self, sighting: Process | None = None, latest: int = layout.RECORD_SLOTS) -> Rank:
+        return self.member.journal.rank(self.membership, self.member.process(sighting), latest)
+
 
 @dataclass(eq=False)
 class Rendezvous:
     index: int
     address: str
     attempt: int
+    prefix: str = ""
     seats: list[Seat] = field(default_factory=list)
+    is_mixed: bool = False
 
     @property
     def size(self) -> int:
@@ -99,12 +110,28 @@ class Rendezvous:
         processes = (seat.member.process() for seat in self.seats if seat.membership.until is None)
         return all(process.exited_at is not None and not process.fatal for process in processes)
 
+    def is_at(self, note: WorldNote) -> bool:
+        return (note.address, note.prefix, note.attempt) == (
+            self.address,
+            self.prefix,
+            self.attempt,
+        )
+
+    def has_a_rival_of(self, seat: Seat) -> bool:
+        """Another process has come here as the same rank, and neither had yet met its peers."""
+        note = seat.membership.note
+        return self.is_at(note) and any(
+            taken.membership.rank == seat.membership.rank
+            and taken.membership.until is None
+            and taken.member.ended_at > note.time
+            and not taken.member.journal.has_begun_work_by(taken.membership, note.time)
+            for taken in self.seats
+        )
+
     def admits(self, seat: Seat) -> bool:
         """An address is used again by the next trial or the next launch, which is another world."""
         note = seat.membership.note
-        if (note.address, note.attempt) != (self.address, self.attempt) or len(
-            self.seats
-        ) >= self.size > 0:
+        if not self.is_at(note) or len(self.seats) >= self.size > 0:
             return False
         gone = [taken for taken in self.seats if taken.member.ended_at < note.time]
         replaces_one = any(taken.membership.rank == seat.membership.rank for taken in gone)
@@ -117,6 +144,8 @@ class Roster:
         self._folder, self._is_stored = folder, is_stored
         self._status = (lambda pid: procfs.Status(alive=True)) if is_stored else procfs.status
         self._names: set[str] = set()
+        self._pid_space = procfs.pid_space()
+        self._pids: dict[tuple[int, int], int] = {}  # by another namespace, and the pid there
         self._lives: list[Member] = []  # every process that has been a rank
         self.members: list[Member] = []
         self.worlds: list[Rendezvous] = []
@@ -129,8 +158,7 @@ class Roster:
     def refresh(self, now: float, reaped: dict[int, int]) -> list[Member]:
         """Returns the members that have done something. `now` is by the host's monotonic clock."""
         for file in self._new_files():
-            pid = int(file.name.partition("-")[0])
-            self.members.append(Member(pid, Journal(file), self._status(pid).started))
+            self._take_in(file)
         fresh: list[Seat] = []
         moved = []
         for member in self.members:
@@ -139,11 +167,9 @@ class Roster:
                 continue
             status = self._status(member.pid)
             member.journal.refresh()
-            if not member.journal.is_readable:
-                self.refusal = OtherVersion("a journal", member.journal.version, layout.VERSION)
-            noted = member.journal.process
-            if self._is_stored and noted and (noted.fatal or noted.exited_at is not None):
-                status = procfs.Status(alive=False)
+            if self._is_stored or member.pid < 0:  # only its own word tells that it has ended
+                noted = member.process()
+                status = procfs.Status(alive=not noted.fatal and noted.exited_at is None)
             if not status.alive or status.started != member.started:
                 member.died_at, member.exit_status = now, reaped.get(member.pid, status.exit_status)
             fresh += (Seat(member, each) for each in member.journal.memberships[member.seated :])
@@ -156,6 +182,29 @@ class Roster:
             self._seat(seat)
         self._forget(member for member in self.members if self._is_bystander(member))
         return moved
+
+    def _take_in(self, file: Path) -> None:
+        journal = Journal(file)
+        journal.refresh()
+        if not journal.is_readable:
+            self.refusal = OtherVersion("a journal", journal.version, layout.VERSION)
+        elif journal.process is None:
+            return  # its first note is being written
+        else:
+            pid = journal.process.pid if self._is_stored else self.pid_of(journal.process)
+            self.members.append(Member(pid, journal, self._status(pid).started))
+        self._names.add(file.name)
+
+    def pid_of(self, process: Process) -> int:
+        """What we call a process that has told us of itself, perhaps from inside a container."""
+        key = process.pid_space, process.pid
+        if process.pid_space in (0, self._pid_space):
+            return process.pid
+        if key not in self._pids or not (
+            self._pids[key] < 0 or procfs.status(self._pids[key]).alive
+        ):
+            self._pids[key] = procfs.pid_from_outside(*key) or -len(self._pids) - 1
+        return self._pids[key]
 
     def release(self, worlds: Iterable[Rendezvous]) -> None:
         """Deletes the journals of ended processes that were in none but these worlds."""
@@ -173,7 +222,7 @@ class Roster:
         threads = {
             event.thread
             for seat in seats
-            for event in seat.member.journal.events(seat.membership, 64)
+            for event in seat.member.journal.history(seat.membership, 64).events
         }
         return {pid} | threads.intersection(procfs.thread_ids(pid))
 
@@ -203,7 +252,6 @@ class Roster:
             return
         for name in sorted(names - self._names):
             if name.endswith(layout.NOTES) and name.partition("-")[0].isdecimal():
-                self._names.add(name)
                 yield self._folder / name
 
     def _seat(self, seat: Seat) -> None:
@@ -212,11 +260,14 @@ class Roster:
         ]
         later = self.worlds[max(own, default=-1) + 1 :]
         world = next((world for world in later if world.admits(seat)), None)
+        rivals = [each for each in self.worlds if each.has_a_rival_of(seat)]
         if world is None:
-            world = Rendezvous(
-                len(self.worlds), seat.membership.note.address, seat.membership.note.attempt
-            )
+            note = seat.membership.note
+            world = Rendezvous(len(self.worlds), note.address, note.attempt, note.prefix)
             self.worlds.append(world)
+        is_shared = any(w.is_mixed and w.is_live and w.is_at(seat.membership.note) for w in later)
+        for each in (*rivals, world) if rivals or is_shared else ():
+            each.is_mixed = True
         world.seats.append(seat)
 
     def _is_bystander(self, member: Member) -> bool:

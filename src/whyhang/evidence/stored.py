@@ -13,7 +13,7 @@ from whyhang.evidence.records.testimony import Unreadable
 from whyhang.evidence.roster import Rendezvous, Roster
 from whyhang.model.finding import SCHEMA, Finding, Report
 from whyhang.model.overview import Overview
-from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
+from whyhang.model.snapshot import Condition, Snapshot, Witness, World
 from whyhang.probe import layout
 
 OVERVIEWS = "overviews.json"  # what the page draws, for each finding of the report
@@ -92,20 +92,9 @@ def nodes_in(folders: Sequence[Path]) -> Snapshot | None:
 
 
 def _world(rendezvous: Rendezvous) -> World:
-    ranks = tuple(
-        Rank(
-            seat.membership.rank,
-            seat.member.process(),
-            seat.member.journal.events(seat.membership),
-            seat.member.journal.counts(seat.membership),
-            blind=seat.member.journal.blind,
-            moved_on=seat.membership.until is not None,
-            size=seat.membership.size,
-        )
-        for seat in rendezvous.seats
-    )
+    ranks = tuple(seat.rank() for seat in rendezvous.seats)
     condition = Condition.FINISHED if rendezvous.ended_well else Condition.STALLED
     return World(
         rendezvous.index, rendezvous.size, ranks, condition, rendezvous.address, rendezvous.attempt,
-        Witness.JOURNALS,
+        Witness.JOURNALS, is_mixed=rendezvous.is_mixed,
     )  # fmt: skip

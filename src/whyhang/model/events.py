@@ -15,7 +15,10 @@ class Carries(str, Enum):
     RECV = "recv"
 
 
-class Lane(Struct, frozen=True, cache_hash=True):
+OWN_CHANNEL = -1  # for the messages between two members, outside a batch
+
+
+class Lane(Struct, frozen=True):
     """Calls that pair up in order. A group is its members and its index among groups with them."""
 
     members: tuple[int, ...]
@@ -23,15 +26,28 @@ class Lane(Struct, frozen=True, cache_hash=True):
     backend: str
     carries: Carries = Carries.COLLECTIVES
     peer: int = -1  # for sends and receives; -1 receives from any
+    channel: int = 0  # NCCL has a communicator for each GPU of a rank, and may have OWN_CHANNEL
+
+    def __hash__(self) -> int:
+        """Not over all members, of which there may be thousands in each of thousands of lanes."""
+        return hash((len(self.members), *self.members[:2], self.index, self.carries, self.peer))
 
     @property
     def is_pairwise(self) -> bool:
         return self.carries in (Carries.SEND, Carries.RECV)
 
     @property
+    def communicator(self) -> "Lane":
+        """The same for all of a rank's lanes whose calls run one after another."""
+        if not self.is_pairwise:
+            return self
+        peer = self.peer if self.channel == OWN_CHANNEL else -1
+        return Lane(self.members, self.index, self.backend, Carries.COLLECTIVES, peer, self.channel)
+
+    @property
     def blocks_host(self) -> bool:
         """On the other backends, such as NCCL, a wait only orders the device's streams."""
-        return self.backend in ("gloo", "mpi", "store")
+        return self.backend in ("gloo", "mpi", "store", "split")
 
 
 class Call(Struct, frozen=True):
@@ -47,6 +63,20 @@ class Call(Struct, frozen=True):
     device: str = "cpu"
     digest: int = 0  # equal at one position on two ranks if their calls have matched so far
     label: str = ""  # how a log or a dump identifies it
+    stream: int = 0  # the caller's, if it is on a GPU
+    is_on_stream: bool = False  # else it runs beside that stream, once that has got there
+    batch: int = 0  # the serial of the first of the calls that start together, if that is another
+    connects: bool = False  # its communicator is built inside it
+    is_dropped: bool = False  # it is empty, and leaves its position to the next call
+
+
+class StreamWait(Struct, frozen=True, array_like=True):
+    """From here on, a stream waits for a call, or for another stream's wait."""
+
+    serial: int
+    stream: int
+    awaited: int
+    marker: int  # the one just before it, or 0
 
 
 class Owner(Struct, frozen=True, array_like=True):
@@ -85,6 +115,7 @@ class Act(str, Enum):
     WRAP = "wrap"  # DDP's constructor
     RAISED = "raised"  # an exception passed through the probe, or is handled at the next event
     REPLAY = "replay"  # of a CUDA graph, whose collectives the probe does not see
+    FOREIGN = "foreign"  # a call in a group whose members are not known
 
 
 class State(str, Enum):
@@ -113,3 +144,4 @@ class Event(Struct, frozen=True):
     unused: Unused | None = None
     model: tuple[Parameter, ...] = ()
     raised: Raised | None = None
+    serial: int = 0  # its place among all that its process has recorded

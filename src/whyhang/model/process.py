@@ -51,6 +51,11 @@ class Thread(Struct, frozen=True):
     native_library: str = ""  # the shared object that made the system call in which it waits
     native: tuple[str, ...] = ()  # the symbols on its native stack, innermost last, if read
     waits_for_sibling: bool = False  # with no time limit, for what only this process can release
+    wakeups: int = 0  # how often it has blocked so far
+    woke: int = 0  # and how often since it was looked at before
+    operation: str = ""  # of its innermost frame: the name that it calls, or `bool` for a test
+    streams: tuple[int, ...] = ()  # its current ones
+    awaits: int | None = None  # in a wait that the probe has seen begin: the serial, or 0 for none
 
 
 class Fork(Struct, frozen=True):
@@ -85,7 +90,11 @@ class Process(Struct, frozen=True):
     threads: tuple[Thread, ...] = ()
     answered: bool = False  # so `threads` is all of its Python threads
     keeps_gil: bool = False
-    fault_tolerant: bool = False
+    pid_space: int = 0
+    is_identified: bool = True  # else it is out of sight, and `pid` is only a label
+    features: tuple[str, ...] = ()  # what it has done that a proof must know of
+    helpers: tuple[str, ...] = ()  # libraries that can release it
+    missed_hooks: tuple[str, ...] = ()
     dead_links: tuple[Link, ...] = ()
 
     def is_child_of(self, other: "Process") -> bool:

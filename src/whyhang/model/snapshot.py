@@ -5,7 +5,7 @@ from enum import Enum
 from msgspec import Struct
 
 from whyhang.model.code import Stack
-from whyhang.model.events import Event, Lane
+from whyhang.model.events import Event, Lane, StreamWait
 from whyhang.model.process import Process
 
 
@@ -15,6 +15,14 @@ class Queue(Struct, frozen=True):
     enqueued: int
     started: int  # -1 unless the backend times its calls
     completed: int
+
+
+class Devices(Struct, frozen=True):
+    """How far a rank's streams have got. The record with serial n lies between markers 2n, 2n+1."""
+
+    passed: dict[int, int] = {}  # by stream, the last marker
+    pending_since: int = 0  # the serial of the oldest marker that has not been passed
+    gpus: int = 0  # on which its process has a context
 
 
 class Rank(Struct, frozen=True):
@@ -29,6 +37,10 @@ class Rank(Struct, frozen=True):
     samples: tuple[Stack, ...] = ()  # where it was at each look from outside
     size: int = 0  # the world size that it asked for
     queues: dict[Lane, Queue] = {}  # for lanes that run on a device, where the backend tells
+    stream_waits: tuple[StreamWait, ...] = ()
+    devices: Devices = Devices()
+    aborted: tuple[Lane, ...] = ()
+    refused: Event | None = None  # its last call, if the backend raised instead of making it
 
 
 class Condition(str, Enum):
@@ -100,6 +112,7 @@ class World(Struct, frozen=True):
     is_excerpt: bool = False  # ranks have been left out, so their silence means nothing
     size_is_known: bool = True  # else there may be more ranks than `size`
     numbers_are_guessed: bool = False  # nothing says which process is which rank
+    is_mixed: bool = False  # another world formed at its address, and may have lent it ranks
     complaints: tuple[Complaint, ...] = ()
     lost: dict[int, str] = {}  # the host of each rank whose whyhang has stopped answering
 

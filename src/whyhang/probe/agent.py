@@ -1,6 +1,7 @@
 """A thread that answers the watcher's requests for stacks, and notices if the watcher dies."""
 
 import _thread
+import ctypes
 import faulthandler
 import fcntl
 import itertools
@@ -12,17 +13,23 @@ import sys
 from collections.abc import Callable
 from time import sleep
 
-from . import layout, queues, threads
+from . import backends, identity, layout, threads
 from .files import user_modules
 from .guard import Guard, say
 from .journal import Journal
+from .streams import Streams
 
+_SET_NAME = 15
 _POLL = 0.2
 _POLLS_PER_CHECK = 10
+_RECOVERERS = ("torchft", "nvidia_resiliency_ext.inprocess", "hyperpod_checkpointless_training")
 
 
 class Agent:
-    def __init__(self, journal: Journal, guard: Guard, switch_off: Callable[[], None]) -> None:
+    def __init__(
+        self, journal: Journal, guard: Guard, streams: Streams, switch_off: Callable[[], None]
+    ) -> None:
+        self._streams, self._runs_in = streams, 0
         self._journal, self._guard, self._switch_off = journal, guard, switch_off
         self._control = os.path.join(journal.folder, layout.CONTROL)
 
@@ -37,21 +44,26 @@ class Agent:
             faulthandler.register(signal.SIGURG, dumps, all_threads=False)
         self.start()
 
-    def start(self) -> None:
-        # Not a threading.Thread, which programs that count or join their threads would see.
-        _thread.start_new_thread(self._guard(self._serve), ())
+    def start(self, *_: object) -> None:
+        """A forked child gets none until it needs one: it may rely on having a single thread."""
+        if self._runs_in != os.getpid():
+            self._runs_in = os.getpid()
+            # Not a threading.Thread, which programs that count or join their threads would see.
+            _thread.start_new_thread(self._guard(self._serve), ())
 
     def _serve(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        ctypes.CDLL(None).prctl(_SET_NAME, layout.AGENT.encode(), 0, 0, 0)
         answered = layout.REQUEST.unpack(self._requests[:])[0]
         is_deaf = False
         for poll in itertools.count(1):
             if not is_deaf and (is_deaf := signal.getsignal(signal.SIGURG) != signal.SIG_DFL):
                 open(self._own_file(layout.DEAF), "w").close()
+            head = self._journal.head
             sleep(_POLL)
             request, in_full = layout.REQUEST.unpack(self._requests[:])
             if request != answered and (in_full or self._journal.introduced):
-                self._answer(request, in_full)
+                self._answer(request, in_full, is_silent=head == self._journal.head)
             answered = request
             if poll % _POLLS_PER_CHECK == 0 and not self._watcher_lives():
                 self._switch_off()
@@ -59,22 +71,23 @@ class Agent:
                     say("is no longer watched, since whyhang has stopped")
                 return
 
-    def _answer(self, request: int, in_full: bool) -> None:
+    def _answer(self, request: int, in_full: bool, *, is_silent: bool) -> None:
+        devices = self._streams.read() if is_silent else {}
         answer = {
             "request": request,
             "identity": self._journal.identity(),
-            "threads": threads.sight(with_values=in_full),
+            "threads": threads.sight(self._streams, with_values=in_full),
             "modules": user_modules() if in_full else {},
-            "fault_tolerant": "torchft" in sys.modules,
-            "queues": queues.read() if self._journal.ring is not None else {},
-        }
+            "helpers": _helpers(),
+            "queues": backends.queues() if devices else {},
+        } | devices
         path = self._own_file(layout.ANSWER)
         with open(path + "~", "w") as file:
             file.write(json.dumps(answer))
         os.replace(path + "~", path)
 
     def _own_file(self, suffix: str) -> str:
-        return os.path.join(self._journal.folder, f"{os.getpid()}{suffix}")
+        return os.path.join(self._journal.folder, f"{os.getpid()}.{identity.pid_space()}{suffix}")
 
     def _watcher_lives(self) -> bool:
         """The watcher holds a lock on the control file for as long as it lives."""
@@ -86,3 +99,9 @@ class Agent:
         except OSError:
             return True
         return False
+
+
+def _helpers() -> list[str]:
+    """Libraries that can release a rank from outside its own Python threads."""
+    rpc = getattr(sys.modules.get("torch._C._distributed_rpc"), "_is_current_rpc_agent_set", bool)
+    return [name for name in _RECOVERERS if name in sys.modules] + ["torch's RPC"] * rpc()

@@ -11,6 +11,8 @@ from .ddp import Models
 from .guard import Guard
 from .hooks import Arguments, Keywords
 from .journal import Journal, state_after
+from .streams import Stream, Streams
+from .waits import Ticket
 
 
 class Pass:
@@ -18,14 +20,15 @@ class Pass:
 
     def __init__(self, serial: int, thread: int, stack: int) -> None:
         self.serial, self.thread, self.stack = serial, thread, stack
-        self.calls: list[tuple[int, bool]] = []  # serial, and whether waiting blocks the host
+        self.calls: list[Ticket] = []
+        self.stream_waits: list[tuple[Stream, int]] = []  # with their serials
         self.outermost = True
         self.waiting = False
 
 
 class Backwards:
-    def __init__(self, journal: Journal, guard: Guard, models: Models) -> None:
-        self._journal, self.models = journal, models
+    def __init__(self, journal: Journal, guard: Guard, models: Models, streams: Streams) -> None:
+        self._journal, self.models, self._streams = journal, models, streams
         self._running: list[Pass] = []
         self._await_calls = guard(self._await)
 
@@ -39,7 +42,7 @@ class Backwards:
             return None
         return running.thread, self._journal.stack(under=running.stack)
 
-    def issued(self, serial: int, blocks_host: bool) -> None:
+    def issued(self, ticket: Ticket) -> None:
         running = self._current() if self._running else None
         if running is None or not self.models.expects_gradients(running.thread):
             return
@@ -47,7 +50,7 @@ class Backwards:
             # DDP waits for its buckets in a final callback, and this one is queued before that.
             callback = functools.partial(self._await_calls, running)
             torch.autograd.Variable._execution_engine.queue_callback(callback)
-        running.calls.append((serial, blocks_host))
+        running.calls.append(ticket)
 
     def _current(self) -> Pass | None:
         if not self._running or torch._C._current_graph_task_id() == -1:
@@ -72,6 +75,12 @@ class Backwards:
     def _await(self, running: Pass) -> None:
         running.waiting = True
         self._set_calls(running, layout.AWAITED)
+        lasts = {ticket.lane.communicator: ticket for ticket in running.calls}
+        # With several, a marker could not tell which of them the stream is stuck at.
+        queue = self._streams.queue_wait if len(lasts) > 1 else self._streams.queue_marked_wait
+        for ticket in lasts.values():
+            if stream := self._streams.for_waiting_on(ticket.stream):
+                running.stream_waits.append((stream, queue(stream, ticket.serial)))
 
     def fails(self, running: Pass | None, error: BaseException) -> None:
         if running is None:
@@ -87,18 +96,26 @@ class Backwards:
         if running in self._running:
             self._running.remove(running)
         if not running.outermost:
-            self._set_calls(running, layout.ISSUED)
-            for serial, blocks_host in running.calls:
-                self.issued(serial, blocks_host)
-        else:
-            self._journal.set_state(running.serial, layout.DONE)
-            if not self.models.check_gradients(has_reduced=bool(running.calls)):
-                self._set_calls(running, layout.ISSUED)
-                return
-            for serial, blocks_host in running.calls:
-                if blocks_host:
-                    self._journal.set_state(serial, layout.DONE)
+            self._take_back(running)
+            for ticket in running.calls:
+                self.issued(ticket)
+            return
+        self._journal.set_state(running.serial, layout.DONE)
+        if not self.models.check_gradients(has_reduced=bool(running.calls)):
+            self._take_back(running)
+            return
+        for stream, _ in running.stream_waits:
+            self._streams.mark(stream, layout.after(self._journal.head))
+        for ticket in running.calls:
+            if ticket.lane.blocks_host:
+                self._journal.set_state(ticket.serial, layout.DONE)
+
+    def _take_back(self, running: Pass) -> None:
+        """DDP has not waited after all."""
+        self._set_calls(running, layout.ISSUED)
+        for _, serial in running.stream_waits:
+            self._journal.set_state(serial, layout.REJECTED)
 
     def _set_calls(self, running: Pass, state: int) -> None:
-        for serial, _ in running.calls:
-            self._journal.set_state(serial, state)
+        for ticket in running.calls:
+            self._journal.set_state(ticket.serial, state)

@@ -1,186 +1,178 @@
 """Sees every collective, those of DDP's C++ reducer too, as a kernel on each c10d operator."""
 
-import ctypes
 import functools
 import sys
 import zlib
 from _thread import get_native_id
-from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from . import layout, queues, wire
+from . import backends, layout, wire
 from .backward import Backwards
-from .groups import Group, Groups, Lane, Route
-from .guard import Guard
+from .groups import Group, Groups, Route
+from .guard import Guard, is_the_jobs
 from .hooks import Arguments, Hook, Keywords, around
-from .journal import Journal
+from .journal import Journal, state_after
+from .streams import Streams
+from .waits import Ticket, Waits
 
 _without_torch_function = torch._C.DisableTorchFunction
-_MOST_UNWAITED = 4096  # DDP's calls are never waited for in Python, so the oldest are dropped
-
-
-# A call's serial, its lane, the lane's digest before it, whether the call itself waits, and its op.
-Ticket = tuple[int, Lane, int, bool, str]
 
 
 class Collectives:
-    def __init__(self, journal: Journal, groups: Groups, backwards: Backwards) -> None:
-        self._journal, self._groups, self._backwards = journal, groups, backwards
+    def __init__(
+        self, journal: Journal, groups: Groups, streams: Streams, waits: Waits, backwards: Backwards
+    ) -> None:
+        self._journal, self._groups, self._streams = journal, groups, streams
+        self._waits, self._backwards = waits, backwards
         self._meta = torch._C.DispatchKey.Meta
-        self._unwaited: dict[int, tuple[Ticket, ...]] = {}  # by the address of the Work
-        self._coalesced: list[Ticket] = []
-
-    def forget(self) -> None:
-        self._unwaited.clear()
 
     def register_kernels(self, guard: Guard) -> list[str]:
         """Returns the operators that this release has."""
+        self._guard = guard
         self._unbox_group, self._unbox_work = dist.ProcessGroup.unbox, dist.Work.unbox
-        # The kernels last as long as this object does.
-        self._library = torch.library.Library("c10d", "IMPL")
-        names = [name for name in wire.OPERATORS if hasattr(torch.ops.c10d, name)]
-        for name in names:
-            overload = getattr(torch.ops.c10d, name).default
-            enter = functools.partial(self._enter, wire.Reader(name, overload._schema))
-            hook = Hook(name, guard, enter, self._leave, self._fail)
-            kernel = around(_below_the_probe(overload), hook, name, is_traced=False)
-            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        return [f"c10d::{name}" for name in names]
+        hooks, waits = [], self._waits
+        for name in filter(functools.partial(hasattr, torch.ops.c10d), wire.OPERATORS):
+            reader = wire.Reader(name, getattr(torch.ops.c10d, name).default._schema)
+            enter = functools.partial(self._enter, reader)
+            hooks.append(Hook(f"c10d::{name}", guard, enter, self._leave, self._fail))
+        functional = "_c10d_functional::wait_tensor"
+        hooks.append(Hook(functional, guard, waits.tensor_begins, waits.ends, waits.fails))
+        self._libraries = list(map(_register, hooks))  # the kernels last as long as these do
+        return [hook.target for hook in hooks]
 
     def _enter(self, reader: wire.Reader, arguments: Arguments, _: Keywords) -> Ticket | None:
-        keyset, args = arguments[0], arguments[1:]
-        if keyset.has(self._meta):
+        if arguments[0].has(self._meta):
             return None  # traced with fake tensors, often on one rank alone
+        args, journal = reader.complete(arguments[1:]), self._journal
         process_group = self._unbox_group(args[reader.group])
         group = self._groups.of(process_group)
-        args = reader.complete(args)
+        if group is None:
+            journal.mark(layout.FOREIGN, layout.DONE)
+            return None
         own = wire.flatten(args[reader.own])
         peer = -1 if reader.peer is None else args[reader.peer]
-        if group is None or not own or not -1 <= peer < len(group.members):
-            return None  # not a group of this rank's, or the backend is about to refuse
+        if not own or not -1 <= peer < len(group.members):
+            return None  # the backend is about to refuse
         peer = group.members[peer] if peer >= 0 else peer
+        batch = self._waits.batch
+        kind: tuple[Any, ...]
         with _without_torch_function():
-            first = own[0]
-            kind = (reader, first.device, first.dtype, reader.reduce_op(args), peer)
-            elements = first.numel() if len(own) == 1 else sum([each.numel() for each in own])
+            device = own[0].device
+            kind = (reader, device, own[0].dtype, reader.reduce_op(args), peer, batch is not None)
+            elements = own[0].numel() if len(own) == 1 else sum([each.numel() for each in own])
             size = reader.size(args, own, len(group.members), group.me)
-        lane, form, checksum = group.routes.get(kind) or self._route(process_group, group, kind)
-        journal = self._journal
+        if reader.device_ids is not None:
+            kind += (bool(args[reader.device_ids]),)
+        route = group.routes.get(kind) or self._route(process_group, group, kind)
+        lane, ticket = route.lane, Ticket(reader.name, route.lane)
+        if route.is_on_gpu:
+            if self._streams.is_capturing():
+                journal.note_feature(layout.CAPTURES)
+                return None  # nothing runs until the graph is replayed
+            ticket.stream = self._streams.current(device.index)
         if (error := sys.exc_info()[1]) is not None:
             journal.mark_raised(error, "handled")
-        timeout = -1 if reader.timeout is None else args[reader.timeout]
-        impatient = group.impatient or 0 < timeout < layout.PATIENCE * 1000
-        thread, stack = self._backwards.caller() or (get_native_id(), journal.stack())
-
         if reader.name in wire.REDUCTIONS:
             self._backwards.models.reduced += elements
-        position, digest_before = lane.calls, lane.digest
-        agreed = 0 if reader.name == "all_to_all" else size
-        lane.calls += 1
-        lane.digest = hash((digest_before, checksum, agreed, peer)) & 0xFFFFFFFF
+        ticket.is_async = reader.is_async is None or args[reader.is_async]
+        ticket.outputs = args[0] if ticket.is_async else None
+        is_empty = elements == size == 0 and reader.may_be_empty
+        flags = self._flags(ticket, group, is_empty)
+        if reader.timeout is not None and 0 < args[reader.timeout] < layout.PATIENCE * 1000:
+            flags |= layout.IMPATIENT
+
+        position = lane.calls
+        if not flags & layout.DROPPED:
+            agreed = 0 if reader.name == "all_to_all" else size
+            checksum = 0 if is_empty else route.checksum
+            lane.calls += 1
+            lane.digest = hash((lane.digest, checksum, agreed, peer)) & 0xFFFFFFFF
         tag = 0 if reader.tag is None else args[reader.tag] & 0x7FFFFFFF
-        serial = journal.write(
-            layout.ENTERED, impatient, layout.CALL, thread, stack, form,
-            (lane.id, position, lane.digest, elements, size, peer, tag),
+        thread, stack = self._backwards.caller() or (get_native_id(), journal.stack())
+        stream, first = ticket.stream, batch[0].serial if batch else 0
+        call = (lane.id, position, lane.digest, elements, size, peer, tag)
+        ticket.serial = journal.write(
+            layout.ENTERED, flags, layout.CALL, thread, stack, route.form,
+            (*call, stream.id if stream else 0, first),
         )  # fmt: skip
         journal.count(lane.id, lane.calls)
-        waits_itself = reader.is_async is not None and not args[reader.is_async]
-        return serial, lane, digest_before, waits_itself, reader.name
+        if stream and not batch:
+            self._streams.mark(stream, layout.before(ticket.serial))
+        return ticket
+
+    @staticmethod
+    def _flags(ticket: Ticket, group: Group, is_empty: bool) -> int:
+        flags = layout.IMPATIENT if group.impatient else 0
+        if ticket.lane.blocks_host:
+            return flags
+        if not ticket.is_async and backends.RUNS_ON_CALLERS_STREAM:
+            flags |= layout.ON_STREAM
+        if not ticket.lane.communicator.is_built:
+            flags |= layout.CONNECTS | (layout.IMPATIENT if group.store_is_impatient else 0)
+        return flags | layout.DROPPED if is_empty and ticket.stream else flags
 
     def _route(self, process_group: Any, group: Group, kind: tuple[Any, ...]) -> Route:
-        reader, device, dtype, reduce_op, peer = kind
+        reader, device, dtype, reduce_op, peer, is_batched, *names_device = kind
         op, name = reader.name, str(dtype).removeprefix("torch.")
-        backend = group.backends.get(device.type, "unknown")
-        key = (backend, "collectives", -1) if reader.tag is None else (backend, op, peer)
-        lane = group.lanes.get(key)
-        if lane is None:
-            lane = self._groups.open_lane(group, key, queues.id_of(process_group, device, backend))
+        backend = backends.of(process_group, device, group.recorded_as)
+        if backend.unknown:
+            self._journal.note_feature(layout.BACKEND + backend.unknown)
+        is_on_gpu = backend.name == "nccl" and device.type == "cuda"
+        channel = 0  # also for a barrier that leaves it to the backend to pick the GPU
+        if is_on_gpu and reader.tag is not None and backend.pairs_apart and not is_batched:
+            channel = layout.OWN_CHANNEL
+        elif is_on_gpu and names_device != [False]:
+            channel = group.devices.setdefault(device.index, len(group.devices))
+        carries, end = ("collectives", -1) if reader.tag is None else (op, peer)
+        key = (backend.name, carries, end, channel)
+        lane = group.lanes.get(key) or self._groups.open_lane(group, key, backend.queue)
+        lane.communicator.is_built |= backend.is_connected and channel == 0
         fields = {"op": op, "dtype": name, "reduce_op": reduce_op, "device": str(device)}
         form = self._journal.note_once(tuple(fields.values()), "form", **fields)
         must_match = f"{op} {name} {reduce_op}" if op in wire.REDUCTIONS else op
-        group.routes[kind] = lane, form, zlib.crc32(must_match.encode())
+        group.routes[kind] = Route(lane, form, zlib.crc32(must_match.encode()), is_on_gpu)
         return group.routes[kind]
 
     def _leave(self, ticket: Ticket, result: Any) -> None:
-        serial, lane, _, waits_itself, _ = ticket
+        ticket.lane.communicator.is_built = True
         if result is None:  # monitored_barrier, which waits inside the call
-            self._journal.set_state(serial, layout.DONE)
-            return
-        if waits_itself and not lane.blocks_host:
-            # Queued on the caller's own stream, and the Work is null.
-            self._journal.set_state(serial, layout.AWAITED)
-            return
-        self._journal.set_state(serial, layout.ISSUED)
-        self._backwards.issued(serial, lane.blocks_host)
-        work = self._unbox_work(result[-1] if type(result) is tuple else result)
-        if work is not None:
-            self._remember(work, (ticket,))
-        elif len(self._coalesced) < _MOST_UNWAITED:
-            self._coalesced.append(ticket)
-
-    def _remember(self, work: Any, tickets: tuple[Ticket, ...]) -> None:
-        if len(self._unwaited) >= _MOST_UNWAITED:
-            self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
-        self._unwaited[_address(work)] = tickets
+            self._journal.set_state(ticket.serial, layout.DONE)
+        elif self._waits.batch is not None and not ticket.lane.blocks_host:
+            self._waits.add_to_batch(ticket)
+        elif ticket.is_async or ticket.lane.blocks_host or not backends.RUNS_ON_CALLERS_STREAM:
+            self._waits.issued(
+                ticket, self._unbox_work(result[-1] if type(result) is tuple else result)
+            )
+            self._backwards.issued(ticket)
+        else:
+            self._waits.queued([ticket])
 
     def _fail(self, ticket: Ticket | None, error: BaseException) -> None:
-        if ticket is None:
+        if is_the_jobs(error):
+            self._guard.switch_off()  # it came at any moment, so nothing tells if the call was made
+        elif ticket is None:
             return
-        serial, lane, digest_before, _, op = ticket
-        if op == "monitored_barrier":
-            self._journal.set_failed(serial, error)
-            return
-        # The backend refused the call, so the other ranks have nothing to pair with it.
-        self._journal.set_state(serial, layout.REJECTED)
-        lane.calls -= 1
-        lane.digest = digest_before
-        self._journal.count(lane.id, lane.calls)
-
-    def batch_ends(self, _: Arguments, work: Any) -> None:
-        """Calls in a batch have no Work of their own: one comes for all of them at its end."""
-        tickets, self._coalesced = tuple(self._coalesced), []
-        if work is not None:
-            self._remember(work, tickets)
-
-    def wait_begins(self, arguments: Arguments, keywords: Keywords) -> tuple[Ticket, ...]:
-        work, timeout = arguments[0], arguments[1] if arguments[1:] else keywords.get("timeout")
-        tickets = self._unwaited.pop(_address(work), ()) if isinstance(work, dist.Work) else ()
-        is_impatient = timeout is not None and _is_short(timeout)
-        for serial, *_ in tickets:
-            if is_impatient:
-                self._journal.set_impatient(serial)
-            self._journal.set_state(serial, layout.AWAITED)
-        return tickets
-
-    def wait_ends(self, tickets: tuple[Ticket, ...], _: Any) -> None:
-        for serial, lane, *_ in tickets:
-            if lane.blocks_host:
-                self._journal.set_state(serial, layout.DONE)
-
-    def wait_fails(self, tickets: tuple[Ticket, ...] | None, error: BaseException) -> None:
-        for serial, *_ in tickets or ():
-            self._journal.set_failed(serial, error)
+        elif ticket.op == "monitored_barrier" or state_after(error) == layout.TIMED_OUT:
+            self._journal.set_failed(ticket.serial, error)
+        else:  # the backend refused the call, so the other ranks have nothing to pair with it
+            self._journal.set_state(ticket.serial, layout.REJECTED)
+            ticket.lane.calls, ticket.lane.digest = ticket.before
+            self._journal.count(ticket.lane.id, ticket.lane.calls)
 
 
-def _below_the_probe(overload: Any) -> Callable[..., Any]:
+def _register(hook: Hook) -> Any:
+    space, _, name = hook.target.partition("::")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-    redispatch = overload._handle.redispatch_boxed
-    return lambda keyset, *args: redispatch(keyset & below, *args)
+    redispatch = getattr(getattr(torch.ops, space), name).default._handle.redispatch_boxed
 
+    def go_on(keyset: Any, *args: Any) -> Any:
+        return redispatch(keyset & below, *args)
 
-def _is_short(timeout: object) -> bool:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    return isinstance(seconds, int | float) and 0 < seconds < layout.PATIENCE
-
-
-def _address(work: Any) -> int:
-    """Identifies a Work without holding it, which would keep its tensors alive.
-
-    Python gets a new wrapper each time it sees a Work; pybind11 keeps the C++ pointer right after
-    the wrapper's header. Were that to change, waits would go unrecognised and prove nothing.
-    """
-    return ctypes.c_size_t.from_address(id(work) + object.__basicsize__).value
+    library = torch.library.Library(space, "IMPL")
+    library.impl(
+        name, around(go_on, hook, name, is_traced=False), "BackendSelect", with_keyset=True
+    )
+    return library

@@ -32,7 +32,7 @@ class Guard:
             try:
                 return function(*args, **kwargs)
             except BaseException as error:
-                if not _is_the_jobs(error):
+                if not is_the_jobs(error):
                     self._fail(error)
                     return None
                 if self._vital:
@@ -66,17 +66,23 @@ def say(what: str) -> None:
         os.write(2, f"whyhang: process {os.getpid()} {what}; the job goes on\n".encode())
 
 
-def _is_the_jobs(error: BaseException) -> bool:
-    """A signal handler can run, and raise, in the middle of the probe's code."""
-    if not isinstance(error, Exception):
-        return True
-    if isinstance(error, RecursionError):
+def is_the_jobs(error: BaseException) -> bool:
+    """A signal handler can raise in the middle of the probe's code, and so can another thread."""
+    if isinstance(error, RecursionError | MemoryError):
         return False
+    # A thread can only send a class, so its exception has no message. Real failures have one.
+    if not isinstance(error, Exception) or not error.args or not _is_a_librarys(type(error)):
+        return True
     handlers = {
         getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
     }
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(code in handlers or library_path(code.co_filename) is None for code in codes)
+
+
+def _is_a_librarys(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    return package in ("torch", "pybind11_builtins") or package in sys.stdlib_module_names
 
 
 def hide_from_dynamo(*codes: CodeType) -> None:

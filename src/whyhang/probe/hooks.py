@@ -14,7 +14,8 @@ _NOTHING = object()
 
 class Hook(NamedTuple):
     """Bookkeeping around one function. What `begin` returns is the token that the others get;
-    without `begin`, that is the arguments. `fail` gets None if `begin` has not returned."""
+    without `begin`, that is the arguments. A false token skips `end`, and `fail` gets None if
+    `begin` has not returned."""
 
     target: str  # a module, a colon, and the path within it
     guard: Guard
@@ -24,9 +25,10 @@ class Hook(NamedTuple):
     is_optional: bool = False  # some releases of torch lack it
 
 
-def install(hooks: Iterable[Hook]) -> list[str]:
-    """Returns the targets that took. One that is needed and does not take trips its guard."""
-    return [hook.target for hook in hooks if hook.guard(_install)(hook)]
+def install(hooks: Iterable[Hook]) -> dict[str, bool]:
+    """Whether each took, of those that this release has. One that does not trips its guard."""
+    outcomes = {hook.target: hook.guard(_install)(hook) for hook in hooks}
+    return {target: bool(took) for target, took in outcomes.items() if took is not False}
 
 
 def _install(hook: Hook) -> bool:
@@ -60,7 +62,7 @@ def around(original: Any, hook: Hook, name: str, *, is_traced: bool = True) -> A
         try:
             token = begin(arguments, keywords) if begin else arguments
             result = original(*arguments, **keywords)
-            if end and token:
+            if end and (token or not begin):
                 end(token, result)
         except BaseException as error:
             if fail:

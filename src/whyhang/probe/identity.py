@@ -18,6 +18,8 @@ _VARIABLES = (
     "NCCL_IB_DISABLE", "NCCL_SHM_DISABLE", "NCCL_NET", "NCCL_ALGO", "NCCL_PROTO",
     "NCCL_NVLS_ENABLE", "NCCL_CUMEM_ENABLE", "NCCL_BUFFSIZE", "SLURM_TRES_BIND", "SLURM_JOB_ID",
     "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_NNODES", "TORCHELASTIC_RESTART_COUNT",
+    "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT", "NCCL_CUMEM_HOST_ENABLE",
+    "NCCL_NET_GDR_LEVEL",
 )  # fmt: skip
 _NUMBER_FLAG = re.compile(
     r"--(nnodes|nproc[-_]per[-_]node|node[-_]rank|master[-_]port)[= ]([\d:]+)(?= |$)"
@@ -39,9 +41,15 @@ def _nccl_version() -> str:
     return f"{number >> 32}.{number >> 16 & 0xFFFF}.{number & 0xFFFF}" if number else ""
 
 
+def pid_space() -> int:
+    """The PID namespace in which this process's pid and its threads' ids hold."""
+    return os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
+
+
 def of_process(fork: Fork | None) -> dict[str, Any]:
     return {
         "pid": os.getpid(),
+        "pid_space": pid_space(),
         "parent": os.getppid(),
         "host": socket.gethostname(),
         "python": sys.version.split()[0],

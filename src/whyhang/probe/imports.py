@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Hooked the moment it has run, before other modules copy names out of it.
 C10D = "torch.distributed.distributed_c10d"
+TORCHCOMMS = "torchcomms"
 
 
 class ImportWatch:
@@ -33,7 +34,7 @@ class ImportWatch:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         self._pulse.beat()
-        if name not in ("torch", C10D) or name in self._asking:
+        if name not in ("torch", C10D, TORCHCOMMS) or name in self._asking:
             return None
         from importlib.util import find_spec
 
@@ -52,6 +53,8 @@ class ImportWatch:
 
             start.hook(module, self._folder, self._pulse)
         except Exception as error:
+            if not error.args:
+                raise  # another thread has sent it to this one
             print(f"whyhang: this process is not watched: {error!r}", file=sys.stderr)
 
 
@@ -80,6 +83,8 @@ def watch(folder: str) -> None:
         _replace_copies(originals, vars(sys.modules[C10D]))
     if sys.modules.get("torch") is not None:
         finder.loaded(sys.modules["torch"])
+    if TORCHCOMMS in sys.modules:
+        finder.loaded(sys.modules[TORCHCOMMS])
 
 
 def is_watching() -> bool:

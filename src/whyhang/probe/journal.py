@@ -15,6 +15,7 @@ from .pulse import Pulse
 
 MOST_STACKS = 20_000  # keeps memory flat under code that is generated without end
 _MOST_ERRORS = 500
+_NO_CALL = (0,) * 9
 _RECORDS_AT, _SLOTS, _SIZE = layout.RECORDS_AT, layout.RECORD_SLOTS, layout.RECORD.size
 
 
@@ -64,6 +65,9 @@ class Journal:
             self._said[key] = self.note(kind, **fields)
         return self._said[key]
 
+    def note_feature(self, name: str) -> None:
+        self.note_once(("feature", name), "feature", name=name)
+
     def said(self, key: object) -> int | None:
         return self._said.get(key)
 
@@ -98,9 +102,7 @@ class Journal:
         if self.ring is None:
             self.pulse.beat()
             return 0
-        return self.write(
-            state, 0, kind, get_native_id(), self.stack(), detail, (0, 0, 0, 0, 0, 0, 0)
-        )
+        return self.write(state, 0, kind, get_native_id(), self.stack(), detail, _NO_CALL)
 
     def mark_raised(self, error: BaseException, how: str) -> None:
         """`how` is "passing" through one of the probe's wrappers, or being "handled" just now."""
@@ -121,20 +123,20 @@ class Journal:
     def write(
         self,
         state: int,
-        impatient: int,
+        flags: int,
         kind: int,
         thread: int,
         stack: int,
         detail: int,
-        call: tuple[int, int, int, int, int, int, int],
+        call: tuple[int, ...],
     ) -> int:
-        """`call` is the fields of `layout.Record` from `lane` to `tag`."""
+        """`call` is the fields of `layout.Record` from `lane` to `batch`."""
         ring = self.ring
         if ring is None:
             return 0
         serial = self.head = next(self._serials)
         layout.RECORD.pack_into(
-            ring, _RECORDS_AT + serial % _SLOTS * _SIZE, serial, state, impatient, kind, thread,
+            ring, _RECORDS_AT + serial % _SLOTS * _SIZE, serial, state, flags, kind, thread,
             stack, time.monotonic(), detail, *call, serial,
         )  # fmt: skip
         layout.HEAD.pack_into(ring, 0, self.head)
@@ -145,15 +147,16 @@ class Journal:
             at = layout.LANES_AT + lane % layout.LANE_SLOTS * layout.LANE.size
             layout.LANE.pack_into(self.ring, at, lane, calls)
 
-    def set_state(self, serial: int, state: int, field: int = layout.STATE_AT) -> None:
+    def set_state(self, serial: int, state: int) -> None:
         if serial and self.ring is not None and 0 <= self.head - serial < _SLOTS:
-            self.ring[_RECORDS_AT + serial % _SLOTS * _SIZE + field] = state
+            self.ring[_RECORDS_AT + serial % _SLOTS * _SIZE + layout.STATE_AT] = state
 
     def set_failed(self, serial: int, error: BaseException) -> None:
         self.set_state(serial, state_after(error))
 
     def set_impatient(self, serial: int) -> None:
-        self.set_state(serial, 1, layout.IMPATIENT_AT)
+        if serial and self.ring is not None and 0 <= self.head - serial < _SLOTS:
+            self.ring[_RECORDS_AT + serial % _SLOTS * _SIZE + layout.FLAGS_AT] |= layout.IMPATIENT
 
     def go_blind(self) -> None:
         """Tells the watcher that calls may be missing from here on, so that it proves nothing."""

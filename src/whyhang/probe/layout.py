@@ -7,17 +7,21 @@ In the journal folder, each process that imports torch keeps
 
 A lane is a sequence of calls that pair up in order: a group's collectives on one backend, or the
 sends or the receives between two of its members. A note is written before any record that refers
-to it. `control` holds the watcher's request for live stacks, and `PID.answer` a process's reply.
+to it. `control` holds the watcher's request for live stacks, and a `.answer` a process's reply.
+
+A record of a stream's wait has the serial that it waits for in `position`, and the marker just
+before the wait, if there is one, in `elements`. Version 1 has no such records, and no streams.
 """
 
 import struct
 from typing import NamedTuple
 
-VERSION = 1
+VERSION = 2
 FOLDER_VARIABLE = "WHYHANG_JOURNAL"
+AGENT = "whyhang-probe"  # the name of the thread that answers
 
 NOTES, RING, ANSWER = ".notes", ".ring", ".answer"
-DEAF = ".deaf"  # after its pid: the process has a handler of its own for SIGURG
+DEAF = ".deaf"  # after its pid and PID namespace: the process has a handler of its own for SIGURG
 CONTROL = "control"
 DUMPS = "dumps"  # where faulthandler writes the stack of a thread that got SIGURG
 SOURCES = "sources.json"  # the watcher's copy of the user's files, by path
@@ -41,7 +45,7 @@ LANES_AT = HEADER.size
 class Record(NamedTuple):
     serial: int  # from 1; record n has slot n % RECORD_SLOTS
     state: int
-    impatient: int  # 1 if the call or its wait gives up within PATIENCE
+    flags: int
     kind: int
     thread: int
     stack: int
@@ -54,24 +58,46 @@ class Record(NamedTuple):
     size: int  # the bytes that all members must agree on, or an all-to-all's balance
     peer: int  # the root or the other end, as a rank of the world; -1 for none or any
     tag: int
+    stream: int  # the caller's, from 1; 0 if the call is not on a GPU
+    batch: int  # the serial of its batch's first call, if that is another
     commit: int  # the serial again, written last: a record whose ends differ is torn
 
 
-RECORD = struct.Struct("<QBBBxIIdIIQIqqiiQ")
+RECORD = struct.Struct("<QBBBxIIdIIQIqqiiIQQ")
+RECORDS = {1: struct.Struct("<QBBBxIIdIIQIqqiiQ"), VERSION: RECORD}
 RECORD_SLOTS = 16384
 RECORDS_AT = LANES_AT + LANE_SLOTS * LANE.size
-STATE_AT, IMPATIENT_AT = 8, 9
+STATE_AT, FLAGS_AT = 8, 9
 RING_SIZE = RECORDS_AT + RECORD_SLOTS * RECORD.size
+
+IMPATIENT = 1  # the call or its wait gives up within PATIENCE
+ON_STREAM = 2  # it runs on the caller's stream; else on its communicator's, once that has got there
+CONNECTS = 4  # its communicator is built inside it
+DROPPED = 8  # it is empty, so NCCL drops it and it takes no position
+
+# A group has a channel for each GPU that it is used on, in the order of their first use.
+OWN_CHANNEL = -1  # for messages that have a communicator of their own
+
+# What a process has done that a proof must know of.
+ABORTS, CAPTURES, TORCHCOMMS, BACKEND = "aborts", "captures", "torchcomms", "backend "
 
 # A record's kind and state are indices into these.
 KINDS = ("call", "init", "destroy", "batch", "forward", "forward-end", "backward", "step",
-         "unused", "wrap", "raised", "replay")  # fmt: skip
-CALL, INIT, DESTROY, BATCH, FORWARD, FORWARD_END, BACKWARD, STEP, UNUSED, WRAP, RAISED, REPLAY = (
-    range(len(KINDS))
-)
+         "unused", "wrap", "raised", "replay", "foreign", "stream-wait")  # fmt: skip
+(CALL, INIT, DESTROY, BATCH, FORWARD, FORWARD_END, BACKWARD, STEP,
+ UNUSED, WRAP, RAISED, REPLAY, FOREIGN, STREAM_WAIT) = range(len(KINDS))  # fmt: skip
 STATES = ("entered", "issued", "awaited", "done", "failed", "timed-out", "rejected", "exhausted")
 ENTERED, ISSUED, AWAITED, DONE, FAILED, TIMED_OUT, REJECTED, EXHAUSTED = range(len(STATES))
 
 PATIENCE = 120.0  # seconds; a wait that gives up sooner is taken to be planned
 BALANCE_MODULUS = 2**61 - 1  # an all-to-all's balances sum to 0 modulo this if its splits match
 HOST_BLOCKING = ("gloo", "mpi")  # backends whose wait() returns only when the call is complete
+
+
+def before(serial: int) -> int:
+    """The number of the marker that goes on a stream just before this record's work."""
+    return 2 * serial
+
+
+def after(serial: int) -> int:
+    return 2 * serial + 1

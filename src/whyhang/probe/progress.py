@@ -1,5 +1,6 @@
 """Batches and optimizer steps: signs of progress, and landmarks between collectives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from .journal import Journal
 
 
 class Progress:
-    def __init__(self, journal: Journal, models: Models) -> None:
-        self._journal, self._models = journal, models
+    def __init__(self, journal: Journal, models: Models, mark: Callable[[], object]) -> None:
+        self._journal, self._models, self._mark_on_device = journal, models, mark
 
     def batch_begins(self, arguments: Arguments, _: Keywords) -> int:
         number = (arguments[0]._num_yielded + 1) % 2**32
@@ -33,6 +34,7 @@ class Progress:
     def replays(self, *_: Any) -> None:
         """A CUDA graph's collectives bypass the dispatcher, so only its replays show."""
         self._journal.mark(layout.REPLAY, layout.DONE)
+        self._mark_on_device()
 
     def watch_steps(self, guard: Guard) -> None:
         note = guard(self._note_step)
@@ -46,6 +48,7 @@ class Progress:
     def _note_step(self, optimizer: Any) -> None:
         journal = self._journal
         journal.mark(layout.STEP, layout.DONE)
+        self._mark_on_device()
         if self._models.steps_unsynced(optimizer):
             stack = journal.stack()
             journal.note_once(("unsynced", stack), "unsynced", stack=stack)

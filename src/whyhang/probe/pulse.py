@@ -22,12 +22,8 @@ class Pulse:
         pid = os.getpid()
         slot = pid.to_bytes(4, "little") + (int(now * 10) % 2**32).to_bytes(4, "little")
         try:
-            file = os.open(self._path, os.O_WRONLY)
-        except OSError:
-            return
-        try:
-            os.pwrite(file, slot, pid % SLOTS * SLOT_SIZE)
-        except OSError:
-            self._due = float("inf")
-        finally:
-            os.close(file)
+            with open(self._path, "r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), slot, pid % SLOTS * SLOT_SIZE)
+        except OSError as error:
+            if error.errno is None:
+                raise  # a TimeoutError that another thread has sent to this one

@@ -9,18 +9,24 @@ from types import ModuleType
 from . import hooks, layout, stacks, table
 from .groups import Groups
 from .guard import Guard, hide_from_dynamo, probe_code
+from .imports import TORCHCOMMS
 from .journal import Journal
+from .lifetimes import Lifetimes
 from .pulse import Pulse
 
-_WATCHES = ("collectives", "DDP", "backward", "stacks", "exceptions", "batches", "optimizer steps")
+_WATCHES = (
+    "collectives", "streams", "DDP", "backward", "stacks", "exceptions", "batches",
+    "optimizer steps",
+)  # fmt: skip
 
 
 class Probe:
     def __init__(self, folder: str, pulse: Pulse) -> None:
-        journal = self._journal = Journal(folder, pulse)
+        journal = self.journal = Journal(folder, pulse)
         self.guards = {each: Guard(journal, each, vital=each == "collectives") for each in _WATCHES}
-        self.groups = Groups(journal, self._hook_rank)
-        self._took: list[str] = []
+        self._groups = Groups(journal)
+        self.lifetimes = Lifetimes(journal, self._groups, self._hook_rank)
+        self._took: dict[str, bool] = {}
         self._is_rank = False
         self._other_threads: list[list[stacks.Place]] = []
 
@@ -29,37 +35,48 @@ class Probe:
             guard.switch_off()
 
     def hook_groups(self, c10d: ModuleType) -> None:
-        self.guards["collectives"](self.groups.learn)(c10d)
-        self._took += hooks.install(table.of_groups(self))
+        self.guards["collectives"](self.lifetimes.learn)(c10d)
+        self._took |= hooks.install(table.of_groups(self))
+
+    def hook_torchcomms(self) -> None:
+        self._took |= hooks.install(table.of_torchcomms(self))
 
     def hook_process(self) -> None:
         """What every process gets. Collectives are left alone until the process becomes a rank."""
-        from . import agent, backward, collectives, ddp, failures, progress
+        from . import agent, backward, collectives, ddp, failures, progress, streams, waits
 
-        journal, guards = self._journal, self.guards
+        journal, guards = self.journal, self.guards
         journal.introduce()
+        self.streams = streams.Streams(journal, guards["streams"])
+        self.waits = waits.Waits(journal, self.streams)
         self.models = ddp.Models(journal, guards["DDP"])
-        self.backwards = backward.Backwards(journal, guards["backward"], self.models)
-        self.collectives = collectives.Collectives(journal, self.groups, self.backwards)
-        self.progress = progress.Progress(journal, self.models)
+        self.backwards = backward.Backwards(journal, guards["backward"], self.models, self.streams)
+        self._collectives = collectives.Collectives(
+            journal, self._groups, self.streams, self.waits, self.backwards
+        )
+        mark = guards["streams"](self.streams.mark_progress)
+        self.progress = progress.Progress(journal, self.models, mark)
         self.failures = failures.Failures(journal)
-        self._agent = agent.Agent(journal, guards["stacks"], self._switch_off)
+        self.agent = agent.Agent(journal, guards["stacks"], self.streams, self._switch_off)
         guards["collectives"](hide_from_dynamo)(*probe_code())
         if not guards["collectives"].on:
             self._switch_off()
             guards["stacks"].on = guards["exceptions"].on = True
-        self._took += hooks.install(table.of_process(self))
+        self._took |= hooks.install(table.of_process(self))
         guards["optimizer steps"](self.progress.watch_steps)(guards["optimizer steps"])
         self.failures.watch_exit(guards["exceptions"])
-        guards["stacks"](self._agent.install)()
+        guards["stacks"](self.agent.install)()
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
     def _hook_rank(self) -> None:
+        self.guards["stacks"](self.agent.start)()
         if not self._is_rank:
             self._is_rank = True
-            self._took += self.collectives.register_kernels(self.guards["collectives"])
-            self._took += hooks.install(table.of_rank(self))
-        self._journal.note_once("hooks", "hooks", took=self._took)
+            kernels = self._collectives.register_kernels(self.guards["collectives"])
+            self._took |= dict.fromkeys(kernels, True) | hooks.install(table.of_rank(self))
+            if self.streams.are_there:
+                self._took |= hooks.install(table.of_streams(self))
+        self.journal.note_once("hooks", "hooks", took=self._took)
 
     def _before_fork(self) -> None:
         tops = sys._current_frames()
@@ -67,10 +84,9 @@ class Probe:
         self._other_threads = [stacks.places_of(stacks.frames_from(top)) for top in others]
 
     def _after_fork(self) -> None:
-        self._journal.begin_after_fork(self._other_threads)
-        for part in (self.models, self.backwards, self.groups, self.collectives):
+        self.journal.begin_after_fork(self._other_threads)
+        for part in (self.models, self.backwards, self._groups, self.streams, self.waits):
             part.forget()
-        self.guards["stacks"](self._agent.start)()
 
 
 @functools.cache
@@ -83,5 +99,7 @@ def hook(module: ModuleType, folder: str, pulse: Pulse) -> None:
         return  # the variable has outlived its run
     if module.__name__ == "torch":
         _probe(folder, pulse).hook_process()
+    elif module.__name__ == TORCHCOMMS:
+        _probe(folder, pulse).hook_torchcomms()
     else:
         _probe(folder, pulse).hook_groups(module)

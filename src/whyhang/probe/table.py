@@ -2,41 +2,57 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING
 
+from . import layout
 from .hooks import Hook
 
 if TYPE_CHECKING:
     from .start import Probe
 
 _C10D = "torch.distributed.distributed_c10d:"
+_NATIVE = "torch._C._distributed_c10d:"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel."
 _REDUCER = "torch.distributed:Reducer."
+_ABORTED = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
+_TIMED = ("ProcessGroupGloo", "ProcessGroupNCCL")
 
 
 def of_groups(probe: Probe) -> list[Hook]:
     """As soon as torch.distributed has defined them, before other modules copy the names."""
-    calls, groups = probe.guards["collectives"], probe.groups
-    return [
-        Hook(_C10D + "init_process_group", calls, groups.init_begins, groups.ends, groups.fails),
-        Hook(
-            _C10D + "_new_process_group_helper",
-            calls,
-            groups.group_begins,
-            groups.ends,
-            groups.fails,
-        ),
-        Hook(
-            _C10D + "destroy_process_group", calls, groups.destroy_begins, groups.ends, groups.fails
-        ),
-        Hook(_C10D + "_set_pg_timeout", calls, groups.timeout_changes, is_optional=True),
+    calls, life = probe.guards["collectives"], probe.lifetimes
+    rows = [
+        ("init_process_group", life.init_begins, life.ends, False),
+        ("_new_process_group_helper", life.group_begins, life.group_ends, False),
+        ("destroy_process_group", life.destroy_begins, life.ends, False),
+        ("split_group", life.split_begins, life.split_ends, True),
+        ("shrink_group", life.shrink_begins, life.shrink_ends, True),
+        ("_abort_process_group", life.abort_begins, life.ends, True),
     ]
+    return [
+        *(
+            Hook(_C10D + name, calls, begin, end, life.fails, is_new)
+            for name, begin, end, is_new in rows
+        ),
+        Hook(_NATIVE + "PrefixStore.__init__", calls, end=life.stores.prefix_is_added),
+    ]
+
+
+def of_torchcomms(probe: Probe) -> list[Hook]:
+    """Its communicators do not go through the operators that the probe sees."""
+
+    def is_used(*_: object) -> None:
+        if not sys._getframe(3).f_globals["__name__"].startswith("torch.distributed."):
+            probe.journal.note_feature(layout.TORCHCOMMS)
+
+    return [Hook("torchcomms:new_comm", probe.guards["collectives"], is_used, is_optional=True)]
 
 
 def of_process(probe: Probe) -> list[Hook]:
     """In every process that imports torch."""
     batches, steps, errors = (probe.guards[n] for n in ("batches", "optimizer steps", "exceptions"))
-    progress, failures = probe.progress, probe.failures
+    progress, failures, stacks = probe.progress, probe.failures, probe.guards["stacks"]
     return [
         Hook(
             "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
@@ -46,6 +62,9 @@ def of_process(probe: Probe) -> list[Hook]:
             progress.batch_fails,
         ),
         Hook("torch.cuda:CUDAGraph.replay", steps, progress.replays),
+        # The forked children that need the probe's thread: loader workers, and ranks-to-be.
+        Hook("torch.utils.data.dataloader:_DatasetKind.create_fetcher", stacks, probe.agent.start),
+        Hook("torch.multiprocessing.spawn:_wrap", stacks, probe.agent.start),
         Hook("sys:excepthook", errors, failures.ends_process),
         Hook("threading:excepthook", errors, failures.ends_thread),
         # A future keeps its exception to itself until somebody asks for the result.
@@ -63,16 +82,26 @@ def of_process(probe: Probe) -> list[Hook]:
 def of_rank(probe: Probe) -> list[Hook]:
     """At the first init_process_group."""
     calls, ddp, passes = (probe.guards[name] for name in ("collectives", "DDP", "backward"))
-    collectives, models, backwards = probe.collectives, probe.models, probe.backwards
+    life, waits, models, backwards = probe.lifetimes, probe.waits, probe.models, probe.backwards
+    inside = waits.inside_begins, waits.inside_ends, waits.inside_fails
+    methods = [
+        *((f"{owner}.abort", life.is_aborted) for owner in _ABORTED),
+        *((f"{owner}.set_timeout", life.timeout_is_set) for owner in ("ProcessGroup", "Backend")),
+        *((f"{owner}._set_default_timeout", life.timeout_is_set) for owner in _TIMED),
+    ]
     return [
+        *(Hook(_NATIVE + name, calls, begin, is_optional=True) for name, begin in methods),
+        Hook(_NATIVE + "Work.wait", calls, waits.work_begins, waits.ends, waits.fails),
+        Hook(_NATIVE + "ProcessGroup._start_coalescing", calls, end=waits.batch_begins),
         Hook(
-            "torch.distributed:Work.wait",
+            _NATIVE + "ProcessGroup._end_coalescing",
             calls,
-            collectives.wait_begins,
-            collectives.wait_ends,
-            collectives.wait_fails,
+            waits.batch_is_launched,
+            waits.batch_ends,
+            waits.batch_fails,
         ),
-        Hook("torch.distributed:ProcessGroup._end_coalescing", calls, end=collectives.batch_ends),
+        Hook("torch.distributed:_broadcast_coalesced", calls, *inside),
+        Hook("torch.distributed:_verify_params_across_processes", calls, *inside),
         # Below Tensor.backward and autograd.backward, which torch.compile knows by identity.
         Hook(
             "torch.autograd:_engine_run_backward",
@@ -97,4 +126,23 @@ def of_rank(probe: Probe) -> list[Hook]:
             end=models.synced_forward_ends,
             fail=models.fails,
         ),
+    ]
+
+
+def of_streams(probe: Probe) -> list[Hook]:
+    """Likewise, in a build for CUDA."""
+    guard, streams = probe.guards["streams"], probe.streams
+    switches = (
+        "torch._C:_cuda_setStream",
+        "torch._C:_accelerator_setStream",
+        "torch.cuda:Stream.__enter__",
+        "torch.cuda:Stream.__exit__",
+    )
+    goes_on = streams.host_goes_on, streams.host_goes_on
+    return [
+        *(Hook(each, guard, end=streams.is_switched, is_optional=True) for each in switches),
+        Hook("torch.cuda:Event.record", guard, streams.event_is_recorded),
+        Hook("torch.cuda:Event.wait", guard, streams.event_is_awaited),
+        Hook("torch.cuda:Event.synchronize", guard, streams.host_awaits_event, *goes_on),
+        Hook("torch.cuda:Stream.synchronize", guard, streams.host_awaits_stream, *goes_on),
     ]

@@ -6,23 +6,29 @@ import threading
 from types import FrameType
 from typing import Any
 
-from . import failures, stacks, values
+from . import failures, operations, stacks, values
 from .files import library_path
+from .streams import Streams
 
 
-def sight(with_values: bool) -> list[dict[str, Any]]:
+def sight(streams: Streams, with_values: bool) -> list[dict[str, Any]]:
     known = {thread.ident: thread for thread in threading.enumerate()}
     handling = sys._current_exceptions()
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     return [
-        _thread(known.get(ident), top, handling.get(ident), with_values)
+        _thread(known.get(ident), top, handling.get(ident), streams, with_values)
         for ident, top in tops.items()
+        if stacks.frames_from(top)
     ]
 
 
 def _thread(
-    thread: threading.Thread | None, top: FrameType, handled: Any, with_values: bool
+    thread: threading.Thread | None,
+    top: FrameType,
+    handled: Any,
+    streams: Streams,
+    with_values: bool,
 ) -> dict[str, Any]:
     frames = stacks.frames_from(top)
     is_main = thread is threading.main_thread()
@@ -37,7 +43,10 @@ def _thread(
         "stack": stacks.spell(stacks.places_of(frames)),
         "values": [_values(frame) for frame in frames] if with_values else [],
         "handling": None if error is None else failures.describe(error),
-        "syscall": _syscall(native_id) if with_values else "",
+        "syscall": _syscall(native_id),
+        "operation": operations.at(frames[-1].f_code, frames[-1].f_lasti),
+        "streams": streams.of_thread(native_id),
+        "awaits": streams.awaited.get(native_id),
     }
 
 

@@ -30,6 +30,7 @@ OPERATORS = {
     "_reduce_scatter_base_": _REDUCE_SCATTER,
     "reduce_scatter_tensor_coalesced_": _REDUCE_SCATTER,
     "gather_": Operator("gather", _INPUTS),
+    "gather_into_tensor_": Operator("gather", _INPUTS),
     "scatter_": Operator("scatter", _OUTPUTS),
     "alltoall_": _ALL_TO_ALL,
     "alltoall_base_": _ALL_TO_ALL,
@@ -61,6 +62,10 @@ class Reader:
         self.peer = find("root_rank", "dst", "src")
         self.tag = find("tag")
         self.timeout = find("timeout")
+        self.device_ids = find("device_ids")
+        self.may_be_empty = (
+            self.tag is None and self.device_ids is None and self.name != "all_to_all"
+        )
         self.is_async = find("async_op", "asyncOp")
         self._reduce_op = find("reduce_op")
         self._tells_op: bool | None = None  # older releases do not

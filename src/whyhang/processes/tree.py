@@ -58,7 +58,7 @@ class Tree:
 def ancestors(pid: int) -> list[int]:
     try:
         return [parent.pid for parent in psutil.Process(pid).parents()]
-    except psutil.Error:
+    except (psutil.Error, ValueError):
         return []
 
 

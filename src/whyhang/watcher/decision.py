@@ -11,6 +11,7 @@ from whyhang.model import words
 # Seconds of silence before a diagnosis without proof is told.
 AFTER = 60.0
 AFTER_AGREEING = 45.0  # so that a fault of the machine is told within the minute
+AFTER_A_CYCLE, AFTER_A_MISMATCH = 10.0, 3.0  # a deadlock whose proof is withheld
 _FAR_LONGER = 3
 _LOOK_AGAIN = 30.0  # for a process whose progress cannot be seen
 
@@ -76,7 +77,12 @@ def decide(state: State, seen: Observation, now: float, timeout: float | None) -
     depth = Depth.WITH_REACH if seen.stall.has_one_dead_link else Depth.IN_FULL
     if timeout is not None and silence >= timeout and now >= state.blind_until:
         return _act(state, seen, depth, Action.END, f"no progress for {words.duration(silence)}")
-    if state.phase is Phase.WATCHING and silence >= _patience(state, seen.stall):
+    is_proof_near = seen.stall.deadlocked_for is not None
+    if (
+        state.phase is Phase.WATCHING
+        and not is_proof_near
+        and silence >= _patience(state, seen.stall)
+    ):
         return _act(state, seen, depth, Action.TELL, _left_running(seen, timeout))
     return Decision(state)
 
@@ -98,13 +104,21 @@ def _withdraw(state: State) -> Decision:
 
 def _patience(state: State, stall: Stall) -> float:
     """A wait that has once ended by itself is told again only when it lasts far longer."""
-    usual = AFTER_AGREEING if (stall.agreed_for or 0.0) >= AFTER_AGREEING else AFTER
+    usual = AFTER
+    if stall.cannot_pair:
+        usual = AFTER_A_MISMATCH
+    elif stall.stuck_for is not None:
+        usual = AFTER_A_CYCLE
+    elif (stall.agreed_for or 0.0) >= AFTER_AGREEING:
+        usual = AFTER_AGREEING
     return max(min(usual, AFTER), _FAR_LONGER * state.longest.get(stall.place, 0.0))
 
 
 def _left_running(seen: Observation, timeout: float | None) -> str:
     if timeout is None:
-        return "the job is left running; Ctrl-C ends it, and so would --timeout"
+        return (
+            "the job is left running; `--timeout S` would end it after S seconds without progress"
+        )
     if not seen.sees_everything:
         return "the job is left running despite --timeout, since its progress cannot be seen"
     return "the job is left running until --timeout"

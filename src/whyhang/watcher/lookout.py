@@ -13,7 +13,7 @@ from whyhang.diagnose import stall
 from whyhang.diagnose.causes import not_watched
 from whyhang.diagnose.stall import Stall
 from whyhang.diagnose.verdict import diagnose
-from whyhang.diagnose.waiting.proof import SETTLED
+from whyhang.diagnose.waiting.doubts import SETTLED
 from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.roster import Rendezvous
 from whyhang.model.finding import Finding
@@ -202,7 +202,12 @@ class Lookout:
 
     def _audit(self, rendezvous: Rendezvous) -> None:
         """Calls that did not match may complete anyway. That is reported, and ends nothing."""
-        if not rendezvous.is_partial and not self._verdicts.has_error(rendezvous.index):
+        is_moving = rendezvous.index not in self._quiet()  # else they may not have completed
+        if (
+            is_moving
+            and not rendezvous.is_partial
+            and not self._verdicts.has_error(rendezvous.index)
+        ):
             world = self._observer.world(rendezvous, Condition.RUNNING, GLANCE)
             has_drifted = any(rank.process.unsynced for rank in world.ranks)
             is_news = has_drifted and not self._verdicts.of(rendezvous.index)

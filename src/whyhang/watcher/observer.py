@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.diagnose.waiting.proof import is_debugged
+from whyhang.diagnose.waiting.threads import is_debugged
 from whyhang.evidence import live, network, procfs
 from whyhang.evidence.nodes.board import write_whole
 from whyhang.evidence.roster import Rendezvous, Roster, Seat
@@ -19,7 +19,7 @@ from whyhang.evidence.sources import Sources, masked
 from whyhang.model import launch
 from whyhang.model.code import user_frame
 from whyhang.model.process import Process
-from whyhang.model.snapshot import Condition, Host, Rank, Snapshot, World
+from whyhang.model.snapshot import Condition, Devices, Host, Rank, Snapshot, World
 from whyhang.probe import layout
 from whyhang.processes.tree import Tree, ancestors
 from whyhang.watcher.sightings import Sightings
@@ -52,6 +52,8 @@ class Observer:
         for member in self.roster.refresh(now, reaped or {}):
             self.silence.progress([member.pid])
             self._sightings.forget(member.pid)
+        if advanced := self._sightings.take_advanced():
+            self.silence.progress(advanced)
         self.saw_torch |= bool(self.roster.members)
         self._keep_sources({f for m in self.roster.members for f in m.journal.take_new_files()})
         for pid in self._probes.pulsed():
@@ -123,6 +125,7 @@ class Observer:
             condition,
             rendezvous.address,
             rendezvous.attempt,
+            is_mixed=rendezvous.is_mixed,
         )
 
     def resighted(self, earlier: World, history: World) -> World:
@@ -137,17 +140,16 @@ class Observer:
         return replace(earlier, ranks=tuple(ranks)) if ranks else earlier
 
     def _rank(self, seat: Seat, latest: int) -> Rank:
-        member, membership = seat.member, seat.membership
-        return Rank(
-            membership.rank,
-            member.process(self._sightings.get(member.pid)),
-            member.journal.events(membership, latest),
-            member.journal.counts(membership),
-            self.silence.of(member.pid),
-            member.journal.blind,
-            moved_on=membership.until is not None,
-            size=membership.size,
-            queues=member.journal.queues(membership, self._sightings.queues(member.pid)),
+        member, queues = seat.member, self._sightings.queues(seat.member.pid)
+        devices = self._sightings.devices(member.pid) if seat.is_current else Devices()
+        if devices.pending_since and latest > 1:  # the host may be far ahead of its GPU
+            latest += member.journal.head - devices.pending_since
+        ids = seat.membership.queue_ids.items()
+        return replace(
+            seat.rank(self._sightings.get(member.pid), latest),
+            quiet_for=self.silence.of(member.pid),
+            queues={lane: queues[each] for lane, each in ids if each in queues},
+            devices=devices,
         )
 
     def snapshot(self, worlds: Iterable[World]) -> Snapshot:

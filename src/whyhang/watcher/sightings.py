@@ -8,10 +8,12 @@ from collections.abc import ItemsView
 from msgspec.structs import replace
 
 from whyhang.evidence import dumps, live, network, procfs
+from whyhang.evidence.forks import fork_in, own_part
 from whyhang.evidence.roster import Roster
-from whyhang.model.process import Activity, Process, Thread
-from whyhang.model.snapshot import Queue
-from whyhang.processes.tree import Tree, ancestors
+from whyhang.model.process import Activity, Fork, Process, Thread
+from whyhang.model.snapshot import Devices, Queue
+from whyhang.probe import identity
+from whyhang.processes.tree import Tree
 
 
 class Sightings:
@@ -19,6 +21,8 @@ class Sightings:
         self._probes, self._roster, self._tree = probes, roster, tree
         self._by_pid: dict[int, Process] = {}
         self._queues: dict[int, dict[int, Queue]] = {}
+        self._devices: dict[int, Devices] = {}
+        self._advanced: set[int] = set()
         self.modules: dict[str, str] = {}
 
     def get(self, pid: int) -> Process | None:
@@ -30,9 +34,18 @@ class Sightings:
     def queues(self, pid: int) -> dict[int, Queue]:
         return self._queues.get(pid, {})
 
+    def devices(self, pid: int) -> Devices:
+        return self._devices.get(pid) or Devices()
+
+    def take_advanced(self) -> set[int]:
+        """The processes whose GPUs have got further from one look to the next."""
+        advanced, self._advanced = self._advanced, set()
+        return advanced
+
     def forget(self, pid: int) -> None:
         self._by_pid.pop(pid, None)
         self._queues.pop(pid, None)
+        self._devices.pop(pid, None)
 
     def files(self) -> set[str]:
         processes = self._by_pid.values()
@@ -56,41 +69,67 @@ class Sightings:
         forked = {
             each.pid for each in self._tree.descendants(journalled) if self._probes.is_in(each.pid)
         }
-        for pid in self._ask(journalled | forked, in_full=True):
-            threads = dumps.signal_for_stacks(
-                pid,
-                self._roster.calling_threads(pid),
-                self._probes.dumps,
-                self._roster.library_path,
-                may_disturb=may_disturb,
-            )
-            stopped = any(
-                thread.activity in (Activity.STOPPED, Activity.TRACED) for thread in threads
-            )
-            self._by_pid[pid] = replace(self._by_pid[pid], threads=threads, keeps_gil=not stopped)
+        for pid in sorted(self._ask(journalled | forked, in_full=True)):
+            self._by_pid[pid] = self._signalled(self._by_pid[pid], may_disturb=may_disturb)
         for pid in journalled & self._by_pid.keys():
             self._by_pid[pid] = replace(self._by_pid[pid], dead_links=network.dead_links(pid))
         for pid, before in earlier.items() if keep_earlier else ():
-            thread = self._by_pid[pid].main_thread
+            thread = self._by_pid.get(pid, before).main_thread
             if before.answered and not (thread and thread.still):
                 self._by_pid[pid] = before
+
+    def _signalled(self, process: Process, *, may_disturb: bool) -> Process:
+        pid, roster = process.pid, self._roster
+        threads = dumps.signal_for_stacks(
+            pid, roster.calling_threads(pid), self._probes.dumps, roster.library_path,
+            may_disturb=may_disturb,
+        )  # fmt: skip
+        is_stopped = any(each.activity in (Activity.STOPPED, Activity.TRACED) for each in threads)
+        keeps_gil = live.has_agent(pid) and not is_stopped
+        fork = process.fork
+        if fork is None and not live.has_agent(pid):
+            parent = self._by_pid.get(process.parent)
+            fork = fork_in(threads[0].stack, parent.threads if parent else ()) or Fork(())
+        is_still = process.threads[0].still
+        threads = tuple(replace(t, stack=own_part(t.stack), still=is_still) for t in threads)
+        return replace(process, threads=threads, keeps_gil=keeps_gil, fork=fork)
 
     def _with_journals(self) -> set[int]:
         return {member.pid for member in self._roster.members if member.alive}
 
     def _ask(self, pids: set[int], *, in_full: bool) -> set[int]:
         """Returns the live processes that did not answer."""
-        answers = self._probes.ask(pids, in_full=in_full)
+        able = {pid for pid in pids if pid < 0 or live.has_agent(pid)}
+        answers = self._probes.ask(able, self._roster.pid_of, in_full=in_full)
         for pid, answer in answers.items():
-            self._by_pid[pid] = live.sighted(answer, self._by_pid.get(pid))
-            self._queues[pid] = answer.queues
+            self._by_pid[pid] = live.sighted(pid, answer, self._by_pid.get(pid))
+            devices = live.devices(answer)
+            before = self._devices.get(pid, devices), self._queues.get(pid, answer.queues)
+            if before != (devices, answer.queues):
+                self._advanced.add(pid)
+            self._devices[pid], self._queues[pid] = devices, answer.queues
             self.modules |= answer.modules
+        for pid in self._probes.take_late():  # it was out of that instruction between two looks
+            if pid not in answers:
+                self.forget(pid)
         mute = {pid for pid in pids - set(answers) if procfs.status(pid).alive}
         for pid in mute:
-            noted = (m.journal.process for m in self._roster.members if m.pid == pid and m.alive)
-            process = next(noted, None) or Process(
-                pid, next(iter(ancestors(pid)), 0), host=socket.gethostname()
-            )
-            thread = Thread(pid, (), is_main=True, activity=procfs.activity(pid, pid))
-            self._by_pid[pid] = replace(process, threads=(thread,))
+            self._by_pid[pid] = self._of_mute(pid)
         return mute
+
+    def _of_mute(self, pid: int) -> Process:
+        """Its probe would have answered between any two instructions, so it is still in one."""
+        before = self._by_pid.get(pid)
+        was_mute = before is not None and not before.answered and live.has_agent(pid)
+        activity = procfs.activity(pid, pid)
+        if before and was_mute and before.keeps_gil and before.threads[0].activity is activity:
+            return replace(before, threads=tuple(replace(t, still=True) for t in before.threads))
+        noted = (m.journal.process for m in self._roster.members if m.pid == pid and m.alive)
+        process = next(noted, None) or Process(
+            pid,
+            procfs.parent(pid),
+            host=socket.gethostname(),
+            settings=identity.settings((), procfs.environment(pid)),
+        )
+        thread = Thread(pid, (), is_main=True, still=was_mute, activity=activity)
+        return replace(process, pid=pid, threads=(thread,))

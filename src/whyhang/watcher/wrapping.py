@@ -44,7 +44,8 @@ class Wrapping(Watch):
 
     def _is_over(self) -> bool:
         # A script may start its ranks in the background, and end before they do.
-        has_ranks = bool(self._roster.live_worlds) and not self._told_to_stop
+        pids = (pid for world in self._roster.live_worlds for pid in world.pids)
+        has_ranks = any(pid > 0 for pid in pids) and not self._told_to_stop
         return self._command.status is not None and not has_ranks
 
     def _has_failed(self) -> bool:

@@ -13,7 +13,7 @@ refuses the duplicate, or builds a second communicator that the other ranks neve
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe, machines
 from whyhang.model import words
-from whyhang.model.events import Event
+from whyhang.model.events import Call, Event, State
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.process import Process
 
@@ -25,14 +25,13 @@ FIX = (
 
 
 def find(case: Case) -> Finding | None:
-    latest = {number: events[-1] for number in case.ranks if (events := _on_gpu(case, number))}
-    if not case.members.in_trouble or not latest:
+    calls = {number: events for number in case.ranks if (events := _on_gpu(case, number))}
+    if not case.members.in_trouble or not calls:
         return None
-    strays = {
-        n: event
-        for n, event in latest.items()
-        if n in case.waits and _device(event) != _device(_on_gpu(case, n)[0])
-    }
+    latest = {number: events[-1] for number, events in calls.items()}
+    spread = {n: event for n, event in latest.items() if _device(event) != _device(calls[n][0])}
+    uses_one = any(len(set(map(_device, events))) == 1 for events in calls.values())
+    strays = {n: event for n, event in spread.items() if uses_one and _has_failed(case, n, event)}
     if strays:
         number, event = next(iter(strays.items()))
         return _finding(
@@ -46,19 +45,30 @@ def find(case: Case) -> Finding | None:
     for sharing in describe.by_behaviour(
         latest, lambda n: _gpu(case.ranks[n].process, _device(latest[n]))
     ):
-        if len(sharing) > 1 and not _may_share(case.ranks[sharing[0]].process):
+        has_failed = any(_has_failed(case, number, latest[number]) for number in sharing)
+        if len(sharing) > 1 and has_failed and not _may_share(case.ranks[sharing[0]].process):
             summary = f"{words.ranks(sharing)} all use {_device(latest[sharing[0]])} of one machine"
             return _finding(case, {number: latest[number] for number in sharing}, summary)
     return None
 
 
 def _on_gpu(case: Case, number: int) -> list[Event]:
+    """With the one that NCCL refused. A barrier's tensor need not be on the GPU that it uses."""
+    rank = case.ranks[number]
     calls = (
-        event
-        for event in case.ranks[number].events
-        if event.call and event.call.lane.backend == "nccl"
+        e for e in (*rank.events, rank.refused) if e and e.call and e.call.lane.backend == "nccl"
     )
-    return [event for event in calls if _device(event).partition(":")[2].isdecimal()]
+    placed = [event for event in calls if _device(event).partition(":")[2].isdecimal()]
+    return [e for e in placed if e is rank.refused or not (e.call and _is_any_barrier(e.call))]
+
+
+def _is_any_barrier(call: Call) -> bool:
+    return call.op == "barrier" and not call.lane.channel
+
+
+def _has_failed(case: Case, number: int, event: Event) -> bool:
+    """NCCL finds such a fault, or hangs on it, while it builds the communicator."""
+    return event is case.ranks[number].refused or event.state is State.ENTERED
 
 
 def _device(event: Event) -> str:

@@ -28,15 +28,10 @@ def find(case: Case) -> Finding | None:
     if not case.members.is_stalled:
         return None
     behind = {number: event.stack for number, event in case.graph.left_behind.items()}
-    stalled = (
-        behind
-        or _never_started(case)
-        or {
-            n: s
-            for n in case.graph.holdups
-            if n in case.graph.needed and (s := waits_for_device(case, n))
-        }
-    )
+    holdups = case.graph.holdups
+    waiting = {number: stack for number in holdups if (stack := _waits_for_device(case, number))}
+    is_everyone = len(waiting) == len(holdups)
+    stalled = behind or (waiting if case.graph.needed or is_everyone else {})
     if not stalled:
         return None
     span = describe.span_of(case, next(iter(stalled.values())))
@@ -62,32 +57,14 @@ def find(case: Case) -> Finding | None:
     )
 
 
-def _never_started(case: Case) -> dict[int, Stack]:
-    """All ranks wait in one call, which the others' GPUs have started."""
-    if len(case.waits) < len(case.ranks) or any(wait.needs for wait in case.waits.values()):
-        return {}
-    queues = {
-        number: case.ranks[number].queues.get(wait.call.lane) for number, wait in case.waits.items()
-    }
-    started = {
-        number for number, queue in queues.items() if queue and queue.started > queue.completed
-    }
-    return {
-        n: case.waits[n].event.stack
-        for n, queue in queues.items()
-        if queue and started and n not in started
-    }
-
-
-def waits_for_device(case: Case, number: int) -> Stack:
+def _waits_for_device(case: Case, number: int) -> Stack:
+    """Logs and stacks do not tell what a thread is calling, so there its line has to."""
+    if case.world.witness.has_history:
+        return case.graph.on_device.get(number, ())
     thread = case.members.working_thread(number)
     uses_device = any(not lane.blocks_host for lane in case.ranks[number].counts)
-    if not (thread and thread.still and uses_device):
+    if not (thread and thread.still and uses_device and number in case.graph.needed):
         return ()
-    in_driver = thread.native_library.startswith("libcuda") or passes_through(
-        thread.stack[-1:], "torch/cuda/", "synchronize"
-    )
-    reads = thread.activity is Activity.RUNNING and describe.code(case, thread.stack).endswith(
-        _READS_DEVICE
-    )
-    return thread.stack if in_driver or reads else ()
+    in_driver = passes_through(thread.stack[-1:], "torch/cuda/", "synchronize")
+    reads = describe.code(case, thread.stack).endswith(_READS_DEVICE)
+    return thread.stack if in_driver or (reads and thread.activity is Activity.RUNNING) else ()

@@ -8,7 +8,7 @@ such trace.
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe, machines
-from whyhang.diagnose.waiting.waits import Wait
+from whyhang.diagnose.waiting.graph import Wait
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
@@ -56,7 +56,7 @@ def agreed_call(case: Case) -> Wait | None:
         not case.members.is_stalled
         or case.graph.roots
         or case.mismatch
-        or case.graph.deadlocked
+        or case.graph.stuck
         or world.is_excerpt
     ):
         return None
@@ -65,7 +65,7 @@ def agreed_call(case: Case) -> Wait | None:
     places = {
         (wait.call.lane, wait.call.position): wait
         for wait in case.waits.values()
-        if not wait.needs and (wait.is_certain or not world.witness.has_history)
+        if not wait.needs and (wait.is_outstanding or not world.witness.has_history)
     }
     for lane, position in sorted(places, key=lambda at: (-len(at[0].members), at[0].index, at[1])):
         have_called = len(case.pairing.slot(lane, position).events) == len(lane.members) > 1
@@ -87,4 +87,4 @@ def _cut_off_call(case: Case) -> Wait | None:
     ranks = {rank.process.pid for rank in case.ranks.values()}
     if not any(process.pid in ranks for process, _ in machines.dead_links(case)):
         return None
-    return next((w for w in case.waits.values() if not w.needs and w.is_certain), None)
+    return next((w for w in case.waits.values() if not w.needs and w.is_outstanding), None)

@@ -64,9 +64,29 @@ def find_for_world(world: World) -> Finding | None:
             world.index,
         )
     if blind := [rank.number for rank in world.ranks if rank.blind]:
-        fix = "see that rank's line beginning with `whyhang:` for the reason, such as a full disk"
+        fix = (
+            "see that rank's line beginning with `whyhang:` for the reason, such as a full disk. "
+            "Without one, a signal or another thread raised an exception in the middle of a call"
+        )
         return _warning(
             f"the probe stopped watching the collectives of {words.ranks(blind)}", fix, world.index
+        )
+    return _for_what_goes_around(world)
+
+
+def _for_what_goes_around(world: World) -> Finding | None:
+    if users := [rank.number for rank in world.ranks if "torchcomms" in rank.process.features]:
+        return _warning(
+            f"{words.ranks_do(users, 'uses')} torchcomms, whose calls go around the probe",
+            "those calls went unchecked. whyhang sees the ones made through torch.distributed",
+            world.index,
+        )
+    for process in (rank.process for rank in world.ranks if rank.process.missed_hooks):
+        names = words.listed(target.rpartition(":")[2] for target in process.missed_hooks)
+        return _warning(
+            f"the probe could not hook {names} in torch {process.torch}",
+            "upgrade whyhang. Until then its verdicts are less exact, and none is proven",
+            world.index,
         )
     return None
 

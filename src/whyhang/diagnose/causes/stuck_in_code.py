@@ -16,7 +16,7 @@ from collections.abc import Iterator
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe, holdup
-from whyhang.diagnose.waiting.waits import UNSEEN_WAITS
+from whyhang.diagnose.waiting.hosts import UNSEEN_WAITS
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.finding import Blame, Evidence, Finding, Kind

@@ -14,7 +14,7 @@ Each call could pair if its peer got that far, but the peer is blocked in a call
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe
-from whyhang.diagnose.waiting.waits import Wait
+from whyhang.diagnose.waiting.graph import Wait
 from whyhang.model import words
 from whyhang.model.code import passes_through
 from whyhang.model.finding import Blame, Evidence, Finding, Kind

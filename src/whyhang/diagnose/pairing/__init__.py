@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from whyhang.diagnose.membership import Membership
 from whyhang.diagnose.pairing import mismatches
 from whyhang.diagnose.pairing.slots import Slot, has_reached
-from whyhang.model.events import Carries, Lane
+from whyhang.model.events import Carries, Event, Lane
 from whyhang.model.snapshot import Rank, Witness
+from whyhang.source.project import Project
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,20 @@ class Pairing:
         return has_reached(self.ranks.get(number), lane, position)
 
 
-def find(members: Membership) -> Pairing:
+def find(members: Membership, project: Project) -> Pairing:
     by_lane = _line_up(members.ranks)
-    is_anyone_outside = not all(rank.events for rank in members.ranks.values())
-    if members.world.witness is Witness.STACKS and is_anyone_outside:
-        # The calls that differ may be in different groups, all waiting for that rank.
+    ranks, world = members.ranks.values(), members.world
+    # By stacks, calls that differ may be in different groups, all waiting for a rank outside.
+    is_anyone_outside = world.witness is Witness.STACKS and not all(rank.events for rank in ranks)
+    # The replays of a graph take positions that the journal does not show.
+    has_captured = any("captures" in rank.process.features for rank in ranks)
+    if is_anyone_outside or world.is_mixed or (has_captured and not members.in_trouble):
         return Pairing(members.ranks, by_lane)
+    given_up = {lane for rank in ranks for lane in rank.aborted}
     firsts = (
-        mismatches.first_in(members.ranks, list(slots.values()), completed=not members.in_trouble)
+        mismatches.first_in(members, project, list(slots.values()))
         for lane, slots in by_lane.items()
-        if lane.carries is Carries.COLLECTIVES
+        if lane.carries is Carries.COLLECTIVES and lane not in given_up
     )
     first = min(filter(None, firsts), key=lambda slot: slot.time, default=None)
     return Pairing(members.ranks, by_lane, first)
@@ -63,11 +68,26 @@ def find(members: Membership) -> Pairing:
 
 def _line_up(ranks: Mapping[int, Rank]) -> dict[Lane, dict[int, Slot]]:
     by_lane: dict[Lane, dict[int, Slot]] = {}
+    dropped: dict[tuple[Lane, int], dict[int, Event]] = {}
     for number, rank in ranks.items():
         for event in rank.events:
-            if (call := event.call) and not call.lane.is_pairwise:
-                slots = by_lane.setdefault(call.lane, {})
-                if call.position not in slots:
-                    slots[call.position] = Slot(call.lane, call.position, {})
-                slots[call.position].events[number] = event
+            if (call := event.call) is None or call.lane.is_pairwise:
+                continue
+            if call.is_dropped:
+                dropped.setdefault((call.lane, call.position), {})[number] = event
+                continue
+            slots = by_lane.get(call.lane) or by_lane.setdefault(call.lane, {})
+            if call.position not in slots:
+                slots[call.position] = Slot(call.lane, call.position, {})
+            slots[call.position].events[number] = event
+    for (lane, position), empty in dropped.items():
+        if slot := by_lane.get(lane, {}).get(position):
+            by_lane[lane][position] = _with_empty_calls(slot, empty)
     return {lane: dict(sorted(slots.items())) for lane, slots in by_lane.items()}
+
+
+def _with_empty_calls(slot: Slot, empty: dict[int, Event]) -> Slot:
+    """Where one rank's tensor was empty and another's not, those two calls were meant to pair."""
+    stacks = {event.stack for number, event in slot.events.items() if number not in empty}
+    meant = {n: event for n, event in empty.items() if event.stack in stacks and n in slot.events}
+    return Slot(slot.lane, slot.position, slot.events | meant) if slot.is_mismatch else slot

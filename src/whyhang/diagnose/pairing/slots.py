@@ -46,7 +46,7 @@ def wire(call: Call) -> tuple[object, ...]:
     """What must be the same on all members. Shapes and call sites need not be."""
     if call.op == "all_to_all":
         return (call.op,)
-    arithmetic = (call.dtype, call.reduce_op) if call.op in REDUCTIONS else ()
+    arithmetic = (call.dtype, call.reduce_op) if call.op in REDUCTIONS and call.elements else ()
     return call.op, call.size, call.peer, *arithmetic
 
 

@@ -12,7 +12,7 @@ from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, Lane
 
 _FARTHEST_RESYNC = 2000
-_ASIDES = (Act.UNUSED, Act.RAISED, Act.WRAP)  # facts about a neighbouring event
+_ASIDES = (Act.UNUSED, Act.RAISED, Act.WRAP, Act.FOREIGN)  # facts about a neighbouring event
 
 
 @dataclass(frozen=True)

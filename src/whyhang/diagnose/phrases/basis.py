@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from whyhang.diagnose.case import Case
+from whyhang.diagnose.membership.ranks import is_gone
 from whyhang.model import words
 from whyhang.model.finding import Finding
 from whyhang.model.snapshot import Condition, Witness
@@ -25,9 +26,8 @@ def stated(case: Case, finding: Finding) -> Finding:
         quiet = min(
             (rank.quiet_for for rank in case.ranks.values() if rank.process.alive), default=0
         )
-        basis = "the job may yet move on" + (
-            f"; it has been silent for {words.duration(quiet)}" if quiet >= 1 else ""
-        )
+        basis = case.graph.withheld or "the job may yet move on"
+        basis += f"; nothing has moved for {words.duration(quiet)}" if quiet >= 1 else ""
     proven = finding.proven or bool(_proof(case))
     return replace(finding, proven=proven, evidence=replace(finding.evidence, basis=basis))
 
@@ -42,17 +42,20 @@ def _at_second_hand(case: Case, finding: Finding) -> Finding:
 
 
 def _proof(case: Case) -> str:
-    if case.graph.deadlocked and case.members.is_stalled and case.world.witness is Witness.PROBE:
-        blocked = words.ranks_do(case.graph.deadlocked, "is", "are")
-        reason = "in calls that cannot pair" if case.mismatch else "on each other"
-        if not case.mismatch and any(
-            case.waits[number].needs - case.graph.deadlocked for number in case.graph.deadlocked
-        ):
+    if deadlocked := case.graph.deadlocked:
+        waits = [case.waits[number] for number in deadlocked]
+        needed = frozenset().union(*{wait.needs for wait in waits})
+        if any(wait.cannot_pair for wait in waits):
+            reason = "in calls that cannot pair"
+        elif any(number in case.ranks and is_gone(case.ranks[number]) for number in needed):
             reason = "on a rank that is gone"
-        return f"{blocked} blocked {reason}, so this is a deadlock"
+        else:
+            reason = "on each other"
+        return f"{words.ranks_do(deadlocked, 'is', 'are')} blocked {reason}, so this is a deadlock"
     if case.mismatch is None:
         return ""
-    if case.world.condition in (Condition.RUNNING, Condition.FINISHED):
+    is_past = case.world.condition is Condition.RUNNING and case.mismatch.lane.blocks_host
+    if is_past or case.world.condition is Condition.FINISHED:
         return "calls that do not match were paired and completed, so their results are wrong"
     is_live = case.members.is_stalled and case.world.witness is not Witness.NODES
     return "" if is_live else "the ranks made calls that cannot pair"

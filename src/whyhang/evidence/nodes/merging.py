@@ -102,6 +102,7 @@ def _world(parts: list[_Placed], unpacker: Unpacker, lost: dict[int, str]) -> Wo
         condition=min(conditions, key=_WORST_FIRST.index),
         attempt=max(part.world.attempt for part, _ in parts),
         witness=Witness.NODES if is_past else Witness.PROBE,
+        is_mixed=any(part.world.is_mixed for part, _ in parts),
         lost={number: host for number, host in lost.items() if number not in numbers},
     )
 

@@ -6,6 +6,8 @@ groups, and a group may have thousands of members, so each is stored once and re
 
 from __future__ import annotations
 
+import bisect
+import math
 from collections.abc import Hashable
 from typing import Annotated, TypeVar
 
@@ -17,7 +19,7 @@ from whyhang.model.events import Event, Lane
 from whyhang.model.finding import Report
 from whyhang.model.snapshot import Host, Queue, Rank, Snapshot, World
 
-VERSION = 1
+VERSION = 2  # the first has no streams
 _ALL_EVENTS, _FEWEST_EVENTS = 250_000, 16
 _Number = Annotated[int, Meta(ge=0, le=2**22)]
 _Key = TypeVar("_Key", bound=Hashable)
@@ -54,12 +56,23 @@ class _Lane(Struct, frozen=True, array_like=True):
     spacing: tuple[_Number, _Number, _Number] | None
 
 
+class _Row(Struct, frozen=True, array_like=True):
+    """What sets an event apart from the others of its form."""
+
+    form: int
+    time: float
+    thread: int
+    batch: int
+    position: int
+    digest: int
+    serial: int = 0
+    first_of_batch: int = 0
+
+
 class _Rank(Struct, frozen=True, array_like=True):
     rank: Rank
     counts: list[tuple[int, int | None, Queue | None]]  # by lane
-    events: list[
-        tuple[int, float, int, int, int, int]
-    ]  # form, time, thread, batch, position, digest
+    events: list[_Row]
 
 
 class Part(Struct, frozen=True):
@@ -90,21 +103,23 @@ def pack(key: Key, world: World, now: float, *, is_open: bool) -> Part:
     lanes: dict[Lane, int] = {}
     forms: dict[tuple[Event, int, int], int] = {}
 
-    def row(event: Event) -> tuple[int, float, int, int, int, int]:
+    def row(event: Event) -> _Row:
         call = event.call
-        bare = call and replace(call, lane=_NO_LANE, position=0, digest=0)
-        form = replace(event, stack=(), time=0.0, thread=0, batch=0, call=bare)
+        bare = call and replace(call, lane=_NO_LANE, position=0, digest=0, batch=0)
+        form = replace(event, stack=(), time=0.0, thread=0, batch=0, call=bare, serial=0)
         places = _index(stacks, event.stack), _index(lanes, call.lane) if call else -1
-        own = (call.position, call.digest) if call else (0, 0)
-        return _index(forms, (form, *places)), event.time - now, event.thread, event.batch, *own
+        position, digest, first = (call.position, call.digest, call.batch) if call else (0, 0, 0)
+        at, time = _index(forms, (form, *places)), event.time - now
+        return _Row(at, time, event.thread, event.batch, position, digest, event.serial, first)
 
     ranks = [
         _Rank(
-            _bare(rank, now),
+            _bare(rank, now, events),
             [(_index(lanes, lane), n, rank.queues.get(lane)) for lane, n in rank.counts.items()],
-            list(map(row, rank.events[-events_per_rank(world.size) :])),
+            list(map(row, events)),
         )
         for rank in world.ranks
+        for events in [_most_telling(rank, events_per_rank(world.size))]
     ]
     return Part(
         key,
@@ -124,10 +139,23 @@ def _index(table: dict[_Key, int], key: _Key) -> int:
     return table.setdefault(key, len(table))
 
 
-def _bare(rank: Rank, now: float) -> Rank:
+def _most_telling(rank: Rank, most: int) -> tuple[Event, ...]:
+    """The latest; but where the host is far ahead, half are from where its GPU stands."""
+    events, since = rank.events, rank.devices.pending_since or math.inf
+    at = bisect.bisect_left(events, since, key=lambda event: event.serial)
+    if at >= len(events) - most // 2:
+        return events[-most:]
+    start = max(at - most // 2, 0)
+    end = start + most * 3 // 4
+    return events[start:end] + events[max(end, len(events) - most // 4) :]
+
+
+def _bare(rank: Rank, now: float, events: tuple[Event, ...]) -> Rank:
+    first = events[0].serial if events else 0
+    waits = tuple(wait for wait in rank.stream_waits if wait.serial > first)[: 4 * len(events)]
     failures = tuple(replace(error, time=error.time - now) for error in rank.process.failures)
     process = replace(rank.process, failures=failures)
-    return replace(rank, process=process, events=(), counts={}, queues={})
+    return replace(rank, process=process, events=(), counts={}, queues={}, stream_waits=waits)
 
 
 def _spaced(lane: Lane) -> _Lane:
@@ -155,15 +183,18 @@ class Unpacker:
             for e, stack, lane in part.forms
         ]
 
-        def event(form: int, time: float, thread: int, batch: int, at: int, digest: int) -> Event:
-            bare, call = forms[form]
-            call = call and replace(call, position=at, digest=digest)
-            return replace(bare, time=time, thread=thread, batch=batch, call=call)
+        def event(row: _Row) -> Event:
+            bare, call = forms[row.form]
+            own = {"position": row.position, "digest": row.digest, "batch": row.first_of_batch}
+            return replace(
+                bare, time=row.time, thread=row.thread, batch=row.batch, serial=row.serial,
+                call=call and replace(call, **own),
+            )  # fmt: skip
 
         return [
             replace(
                 each.rank,
-                events=tuple([event(*row) for row in each.events]),
+                events=tuple(map(event, each.events)),
                 counts={lanes[lane]: count for lane, count, _ in each.counts},
                 queues={lanes[lane]: queue for lane, _, queue in each.counts if queue},
             )

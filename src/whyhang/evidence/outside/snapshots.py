@@ -8,13 +8,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from whyhang.evidence import stacked
-from whyhang.evidence.journal import own_part
+from whyhang.evidence.forks import fork_in, own_part
 from whyhang.evidence.outside import roles, stacks
 from whyhang.evidence.outside.sampling import Track
 from whyhang.evidence.sources import Sources
-from whyhang.model.code import Stack, passes_through
 from whyhang.model.events import Act
-from whyhang.model.process import Activity, Fork, Process, Thread
+from whyhang.model.process import Activity, Process, Thread
 from whyhang.model.snapshot import Condition, Rank, Snapshot, Witness, World
 from whyhang.probe import identity
 
@@ -57,12 +56,13 @@ def _process(track: Track, job: list[Track]) -> Process:
     member = track.member
     threads = track.looks[-1].threads if track.looks else ()
     parent = next((each for each in job if member.ancestors[:1] == (each.member.pid,)), None)
+    lost = parent.looks[-1].threads[1:] if parent and parent.looks else ()
     return Process(
         member.pid,
         parent=next(iter(member.ancestors), 0),
         ancestors=member.ancestors,
         settings=identity.settings(member.command, member.environment),
-        fork=_fork(threads[0].stack, parent) if threads else None,
+        fork=fork_in(threads[0].stack, lost) if threads else None,
         threads=tuple(_own_part(thread, track.is_still) for thread in threads),
         keeps_gil=bool(threads) and all(seen.keeps_gil for seen in track.looks),
     )
@@ -72,15 +72,6 @@ def _own_part(thread: Thread, is_still: bool) -> Thread:
     stack = own_part(thread.stack)
     values = thread.values[len(thread.stack) - len(stack) :]
     return replace(thread, stack=stack, values=values, still=is_still)
-
-
-def _fork(stack: Stack, parent: Track | None) -> Fork | None:
-    """A forked child still has the frames that made it."""
-    inherited = stack[: len(stack) - len(own_part(stack))]
-    if not passes_through(inherited[-2:], "multiprocessing/popen_fork.py"):
-        return None
-    others = parent.looks[-1].threads[1:] if parent and parent.looks else ()
-    return Fork(own_part(inherited), tuple(thread.stack for thread in others))
 
 
 def _with_native_stack(process: Process, track: Track) -> Process:

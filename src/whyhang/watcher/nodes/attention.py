@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from whyhang.diagnose.waiting.proof import SETTLED
+from whyhang.diagnose.waiting.doubts import SETTLED
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
 
 _IDLE_READ = MUTE_AFTER / 2 - 1

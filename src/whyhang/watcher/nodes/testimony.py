@@ -29,8 +29,9 @@ class Testimony:
 
     def key(self, world: Rendezvous) -> Key:
         earlier = self._roster.worlds[: world.index]
-        turn = sum((each.address, each.size) == (world.address, world.size) for each in earlier)
-        return Key(world.address, world.size, turn)
+        alike = (world.address, world.prefix, world.size)
+        turn = sum((each.address, each.prefix, each.size) == alike for each in earlier)
+        return Key(world.address + world.prefix, world.size, turn)
 
     def keep(self, world: World) -> None:
         self._closed[world.index] = world
