@@ -12,7 +12,8 @@ import sys
 
 import pytest
 
-from tests.support.jobs import LIMIT, PYTHON, WHYHANG, marked_line, read_until, script
+from tests.support.jobs import LIMIT, PYTHON, WHYHANG, marked_line, read_until, script, wait_until
+from tests.support.programs import patched
 
 pytestmark = pytest.mark.job
 
@@ -88,6 +89,35 @@ def test_sigterm_is_passed_on_and_leaves_a_verdict(jobs):
     result = jobs.finish(process)
     assert (result.error["kind"], result.report["outcome"]) == ("stuck-in-code", "failed")
     assert result.status == result.report["job_status"] != 0
+
+
+STUCK_DIAGNOSIS = patched("diagnose.parting", "find = lambda *_: __import__('time').sleep(600)")
+
+
+def test_a_job_is_ended_while_its_diagnosis_hangs_and_sigterm_cuts_that_short(jobs):
+    process = jobs.start(jobs.forked(script(PARTING)), whyhang=STUCK_DIAGNOSIS)
+    read_until(process.stderr, "ending the job")
+    wait_until(lambda: len(jobs.processes()) == 1)
+    process.terminate()
+    result = jobs.finish(process)
+    assert (result.status, result.error["kind"]) == (3, "collective-mismatch")
+    assert "ran out of time" in result.error["evidence"]["notes"][-1]
+
+
+def test_a_job_that_catches_ctrl_c_is_ended_only_by_a_second_one(jobs):
+    text = script("signal.signal(signal.SIGINT, lambda *_: print('caught', flush=True))" + STUCK)
+    process = jobs.start(
+        ["sh", "-c", f"trap '' INT; exec {shlex.join(jobs.forked(text))}"],
+        whyhang=announcing_silence(),
+    )
+    read_until(process.stdout, "stuck")
+    read_until(process.stdout, "silence seen")
+    os.killpg(process.pid, signal.SIGINT)
+    assert "error[stuck-in-code]" in read_until(process.stderr, "Ctrl-C again ends it")
+    assert len(jobs.processes()) == 4
+    os.killpg(process.pid, signal.SIGINT)
+    result = jobs.finish(process)
+    assert (result.status, result.report["outcome"]) == (3, "ended")
 
 
 def test_on_hang_runs_once_outlives_the_job_and_its_failure_is_told(jobs):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from tests.support.jobs import LIMIT
 from tests.support.nodes import KEY, host, spread, view_of, widened
 from tests.support.snapshots import changed, findings, stalled, with_last_event, with_process
 from whyhang.diagnose.stall import assess
@@ -176,6 +177,7 @@ class Sitting:
     def run(self, seconds, answering=range(3), every=0.25, snapshot=HUNG):
         for tick in range(int(seconds / every)):
             self._chair.step(tick * every)
+            self._chair.diagnoses.collect(LIMIT)
             for node in answering:
                 self.board.post_view(
                     str(node), spread(snapshot, self.board.agenda().question)[node]

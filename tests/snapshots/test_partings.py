@@ -12,6 +12,26 @@ from whyhang.diagnose.verdict import diagnose
 BRANCH, UNEVEN = "divergent-branch", "uneven-inputs"
 # name: kind, culprits, a phrase of the "why" line, and the script
 CASES = {
+    "a recursive helper in the test, over equal shares": (BRANCH, [1], "share of the data", """
+        def is_bad(item):
+            if isinstance(item, dict):
+                for key in item:
+                    if is_bad(key):
+                        return True
+                    if is_bad(item[key]):
+                        return True
+            if isinstance(item, list):
+                for part in item:
+                    if is_bad(part):
+                        return True
+            return item is None
+        rows = [1, 1, 1, 1, None, 1, 1, 1, 1]
+        for row in rows[rank::3]:
+            if is_bad({"x": [row]}):  # cause
+                continue
+            dist.all_reduce()
+        dist.barrier()
+    """),
     "break on the data": (BRANCH, [1], "share of the data", """
         for epoch in range(5):
             for loss in DataLoader([[3, 1, 3][rank]]):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from whyhang.diagnose.stall import Stall
 from whyhang.evidence.nodes.board import Depth
-from whyhang.watcher.decision import Action, Observation, State, decide
+from whyhang.watcher.decision import Action, Observation, Phase, State, decide
 
 
 class Watch:
@@ -82,3 +82,12 @@ def test_without_proof_or_a_timeout_nothing_is_ever_ended(spells):
     watch = Watch()
     for seconds, is_paused, place in spells:
         assert watch.sees(seconds, is_paused=is_paused, place=place) is not Action.END
+
+
+def test_a_job_that_was_told_to_stop_is_still_ended_on_proof_and_acquitted_if_it_goes_on():
+    watch = Watch()
+    watch.state = interrupted = State(Phase.INTERRUPTED)
+    assert [watch.sees(seconds) for seconds in (100, 0)] == [Action.WAIT] * 2
+    assert watch.sees(2, deadlocked_for=2) is Action.END
+    watch.state, watch.now = interrupted, 100.0
+    assert watch.sees(0) is Action.WITHDRAW

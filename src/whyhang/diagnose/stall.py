@@ -3,12 +3,14 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from whyhang.diagnose import membership, pairing
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.network import agreed_call
 from whyhang.diagnose.phrases import machines
 from whyhang.diagnose.verdict import of_the_calls
 from whyhang.diagnose.waiting import reach
 from whyhang.model.snapshot import Snapshot, World
+from whyhang.source.project import Project
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,11 @@ def assess(snapshot: Snapshot, world: World) -> Stall:
     )
 
 
-def has_mismatch(snapshot: Snapshot, world: World) -> bool:
-    return of_the_calls(snapshot, world).mismatch is not None
+def suspect_lines(snapshot: Snapshot, world: World) -> Hashable:
+    """Of calls that have completed and may not belong together; None if there are none."""
+    members = membership.find(snapshot, world, Project({}))
+    slot = pairing.find(members, None).mismatch
+    return slot and frozenset(event.stack for event in slot.events.values())
 
 
 def _silent_for(case: Case) -> float:

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.source import knowledge
+from whyhang.source import budget, knowledge
 from whyhang.source.flow import SCOPES, Node, Role, spelling, within
 from whyhang.source.module import MUTATORS, Function
 
@@ -49,6 +49,7 @@ def reaching(name: str, node: Node, function: Function) -> tuple[list[Definition
         if not any(definition.replaces for definition in here):
             from_entry |= earlier is function.flow.entry
             pending += function.flow.before(earlier)
+    budget.spend(len(seen))
     return found, from_entry
 
 

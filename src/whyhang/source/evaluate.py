@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from whyhang.model.process import Values
-from whyhang.source import definitions, knowledge
+from whyhang.source import budget, definitions, knowledge
 from whyhang.source.flow import TAKEN, Role, within
 from whyhang.source.module import Function
 from whyhang.source.project import Project, argument_for
@@ -84,8 +84,20 @@ def _number(text: str) -> Any:
 class _Evaluation:
     project: Project
     known: Known
+    _done: dict[tuple[ast.expr, bool], Any] = field(default_factory=dict)
 
     def of(self, syntax: ast.expr, function: Function, values: Values, depth: int) -> Any:
+        """Each expression is worked out once, and one that depends on itself is unknown."""
+        key = (syntax, bool(values))
+        if key not in self._done:
+            budget.spend(20)
+            self._done[key] = _Unknown
+            self._done[key] = self._work_out(syntax, function, values, depth)
+        if self._done[key] is _Unknown:
+            raise _Unknown
+        return self._done[key]
+
+    def _work_out(self, syntax: ast.expr, function: Function, values: Values, depth: int) -> Any:
         def value(part: ast.expr) -> Any:
             return self.of(part, function, values, depth + 1)
 
@@ -117,6 +129,10 @@ class _Evaluation:
         captured = values.get(ast.unparse(syntax))
         if captured is not None and captured.length is not None:
             return captured.length
+        if isinstance(syntax, ast.Subscript) and isinstance(cut := syntax.slice, ast.Slice):
+            parts = (cut.lower, cut.upper, cut.step)
+            bounds: list[Any] = [p and self.of(p, function, values, depth + 1) for p in parts]
+            return len(range(self.length(syntax.value, function, values, depth))[slice(*bounds)])
         if isinstance(syntax, ast.Call):
             name = function.module.resolve(syntax.func).rpartition(".")[2]
             if name == "range":

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
+from whyhang.source import budget
+
 TAKEN, NOT_TAKEN = 0, 1  # a branch's edges; a loop's first edge enters its body
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -80,6 +82,7 @@ class Flow:
         if (branch, edge) not in self._arms:
             meet = self._followers[branch]
             self._arms[branch, edge] = frozenset(reach([branch.next[edge]], stop=meet))
+            budget.spend(len(self._arms[branch, edge]))
         return self._arms[branch, edge]
 
     def guards(self, node: Node) -> list[tuple[Node, int]]:
@@ -129,7 +132,8 @@ class Flow:
                     common &= after[following]
                 changed |= after[node] != (common := common | bit[node])
                 after[node] = common
-        branches = (node for node in self.nodes if node.is_branch)
+        branches = [node for node in self.nodes if node.is_branch]
+        budget.spend(len(branches) * len(self.nodes) // 4)
         return {b: {node for node in self.nodes if after[b] & bit[node]} for b in branches}
 
     def _can_end(self) -> set[Node]:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from whyhang.source import definitions, knowledge
+from whyhang.source import budget, definitions, knowledge
 from whyhang.source.definitions import Definition
 from whyhang.source.flow import COMPREHENSIONS, Node, Role, spelling
 from whyhang.source.knowledge import Origin
@@ -111,13 +111,15 @@ class Tracer:
         order = itertools.count(1)
         heap: list[tuple[int, int, Step]] = [(0, 0, Question(syntax, function, aspect, callers))]
         asked: set[Question] = set()
-        while heap and len(asked) < self.most_questions:
+        # One question can raise hundreds more, where many classes have an attribute of one name.
+        while heap and len(asked) < self.most_questions and len(heap) < 10 * self.most_questions:
             cost, _, step = heapq.heappop(heap)
             if isinstance(step, Trail):
                 return step
             if step not in asked:
                 asked.add(step)
                 for following in self.expand(step):
+                    budget.spend(20)
                     extra = _COST_OF.get(following.origin, 0) if isinstance(following, Trail) else 1
                     heapq.heappush(heap, (cost + extra, next(order), following))
         return None
@@ -334,6 +336,9 @@ class Tracer:
             sized = self._project.methods_of(call, function, "__len__")
             asked = replace(asked, aspect=Aspect.VALUE) if sized else asked
             callees = sized or self._project.methods_of(call, function, "__iter__")
+        # A call back into a function that is being followed depends on no more than its arguments.
+        entered = {function, *(caller for caller, _ in asked.callers)}
+        callees = [callee for callee in callees if callee not in entered]
         if callees and len(asked.callers) < 12:
             inside = replace(asked, callers=(*asked.callers, (function, call)))
             for callee in callees:

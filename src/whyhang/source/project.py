@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
+from whyhang.source import budget
 from whyhang.source.flow import spelling
 from whyhang.source.module import Function, Module
 
@@ -35,7 +36,12 @@ class Project:
         self._sources, self._files, self._cells = sources, modules or {}, cells
         self._callers: dict[Function, list[Site]] = {}
         self._plain_callers: dict[Function, list[Site]] = {}
+        self._looked_up: dict[tuple[str, str], list[Any]] = {}
         self.located: dict[object, Any] = {}  # the cache of `locate`
+
+    @property
+    def has_source(self) -> bool:
+        return bool(self._sources)
 
     @cached_property
     def modules(self) -> dict[str, Module]:
@@ -43,6 +49,7 @@ class Project:
         names = {file: name for name, file in self._files.items() if not name.startswith("__")}
         modules = {}
         for file, text in self._sources.items():
+            budget.spend(len(text))
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 modules[file] = Module(file, names.get(file, PurePath(file).stem), text)
         self._share_globals([modules[cell] for cell in self._cells if cell in modules])
@@ -95,6 +102,7 @@ class Project:
 
     def callees(self, call: ast.Call, caller: Function) -> list[Function]:
         """The functions of the user's that the call may run; for a class, its constructor."""
+        budget.spend(10)
         if (named := self._named(call.func, caller)) is not None:
             return [named] if isinstance(named, Function) else self._methods(*named, "__init__")
         if instance := self.class_of(call.func, caller):
@@ -121,28 +129,29 @@ class Project:
             )
             sites = self.calls(name)
             if name in ("__call__", "forward"):  # called through an instance, by any name
-                users = (
-                    f
-                    for f in self.functions
-                    if function.owner and function.owner.name in f.module.text
-                )
-                sites = [(each, call) for each in users for call in each.calls]
+                owner = function.owner
+                users = (m for m in self.modules.values() if owner and owner.name in m.text)
+                sites = [(f, call) for each in users for f in each.functions for call in f.calls]
             self._callers[function] = [s for s in sites if function in self.callees(s[1], s[0])]
         return self._callers[function]
 
     def calls(self, *names: str) -> list[Site]:
         """Each call of something that has one of these last names."""
-        modules = self.modules.values()
-        return [site for module in modules for name in names for site in module.calls.get(name, ())]
+        return [site for name in names for site in self._of_all("calls", name)]
 
     def stores(self, attribute: str) -> list[tuple[Function, ast.Attribute]]:
         """Each place that assigns to an attribute of this name, or changes what it holds."""
-        return [
-            each for module in self.modules.values() for each in module.stores.get(attribute, ())
-        ]
+        return self._of_all("stores", attribute)
 
     def named(self, name: str) -> list[Function]:
-        return [each for module in self.modules.values() for each in module.by_name.get(name, ())]
+        return self._of_all("by_name", name)
+
+    def _of_all(self, table: str, name: str) -> list[Any]:
+        """Looked up in each module once, or the work would grow with the square of their number."""
+        if (table, name) not in self._looked_up:
+            tables = (getattr(module, table) for module in self.modules.values())
+            self._looked_up[table, name] = [each for own in tables for each in own.get(name, ())]
+        return self._looked_up[table, name]
 
     def methods_of(self, made: ast.Call, user: Function, name: str) -> list[Function]:
         """Of the class of the user's that this call makes an instance of."""

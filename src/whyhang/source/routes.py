@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from whyhang.source import budget
 from whyhang.source.flow import Node, Role, within
 from whyhang.source.locate import Path, Point
 from whyhang.source.module import Function
@@ -174,6 +175,7 @@ def _distances(
     while heap and len(found) < _MOST_STATES:
         distance, _, state = heapq.heappop(heap)
         if state not in found:
+            budget.spend(10 * len(state[0]))
             found[state] = distance
             for following, cost in steps(state):
                 if following not in found:

@@ -14,6 +14,7 @@ AFTER_AGREEING = 45.0  # so that a fault of the machine is told within the minut
 AFTER_A_CYCLE, AFTER_A_MISMATCH = 10.0, 3.0  # a deadlock whose proof is withheld
 _FAR_LONGER = 3
 _LOOK_AGAIN = 30.0  # for a process whose progress cannot be seen
+_WINDING_UP = 60.0  # progress so soon after a signal is taken for a job's last
 
 DEADLOCKED = "the ranks are deadlocked"
 
@@ -21,6 +22,7 @@ DEADLOCKED = "the ranks are deadlocked"
 class Phase(Enum):
     WATCHING = auto()
     TOLD = auto()  # a diagnosis without proof stands, and is withdrawn if the job moves on
+    INTERRUPTED = auto()  # likewise, but it was given since the job was told to stop
     ENDED = auto()
 
 
@@ -39,6 +41,7 @@ class State:
     lasted: float = 0.0
     longest: Mapping[Hashable, float] = field(default_factory=dict)  # that ended by itself
     blind_until: float = 0.0
+    interrupted_at: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ def decide(state: State, seen: Observation, now: float, timeout: float | None) -
         if silence < state.lasted:
             return _withdraw(state)
         state = replace(state, lasted=silence)
+    if (
+        state.phase is Phase.INTERRUPTED
+        and not silence
+        and now - state.interrupted_at > _WINDING_UP
+    ):
+        return _withdraw(state)
     if not seen.sees_everything:
         state = replace(state, blind_until=now + _LOOK_AGAIN)
     if seen.is_paused:

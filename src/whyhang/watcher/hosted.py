@@ -20,6 +20,8 @@ from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder, UnusableFolder
 from whyhang.watcher.watch import Watch
 
+_LAST_WORD = 2.0  # seconds
+
 
 class Hosted(Watch):
     def __init__(self, folder: RunFolder, options: Options, host: int) -> None:
@@ -70,7 +72,8 @@ class Hosted(Watch):
         self._told_to_stop = False
 
     def _end(self, hang: Hang) -> None:
-        self._verdicts.show()  # first, since a container may not outlive its job
+        self._diagnoses.collect(_LAST_WORD)  # first, since a container may not outlive its job
+        self._verdicts.show()
         super()._end(hang)
 
     def _on_signal(self, received: Received) -> None:
@@ -93,8 +96,12 @@ class InNotebook(Hosted):
         is_awaited = self._read_cells()
         super()._tick()
         if is_awaited:
-            self._verdicts.save(Outcome.RUNNING)
-            os.write(sys.stderr.fileno(), layout.CAUGHT_UP.encode())
+            self._diagnoses.afterwards(self._catch_up)
+
+    def _catch_up(self) -> None:
+        self._verdicts.show()
+        self._verdicts.save(Outcome.RUNNING)
+        os.write(sys.stderr.fileno(), layout.CAUGHT_UP.encode())
 
     def _read_cells(self) -> bool:
         """Tells whether the kernel waits for us to catch up."""

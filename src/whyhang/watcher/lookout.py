@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -12,7 +13,6 @@ from msgspec.structs import replace
 from whyhang.diagnose import stall
 from whyhang.diagnose.causes import not_watched
 from whyhang.diagnose.stall import Stall
-from whyhang.diagnose.verdict import diagnose
 from whyhang.diagnose.waiting.doubts import SETTLED
 from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.roster import Rendezvous
@@ -20,6 +20,7 @@ from whyhang.model.finding import Finding
 from whyhang.model.snapshot import Condition, World
 from whyhang.probe import layout
 from whyhang.watcher.decision import Action, Decision, Observation, Phase, State, decide
+from whyhang.watcher.diagnoses import Diagnoses
 from whyhang.watcher.nodes.delegate import Delegate
 from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.options import Options
@@ -29,6 +30,7 @@ _FIRST_GLANCE = 0.9  # of silence; two glances fit into the time that a proof ha
 _GLANCE_EVERY, _LATER_GLANCE_EVERY, _LATER = 1.1, 2.0, 10.0
 _AUDIT_EVERY = 10.0
 _NOBODY = World(NO_WORLD, 0, (), Condition.STALLED)  # before the first rank, or after the last
+_ENDED = State(Phase.ENDED)
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,13 @@ class Lookout:
     def __init__(
         self, observer: Observer, verdicts: Verdicts, options: Options, delegate: Delegate
     ) -> None:
-        self._delegate = delegate
+        self._delegate, self.diagnoses = delegate, Diagnoses()
         self._observer, self._verdicts, self._options = observer, verdicts, options
         self._roster, self._silence = observer.roster, observer.silence
         self._states: dict[int, State] = {}
         self._displaced: dict[int, list[Finding]] = {}  # by a notice, until it is withdrawn
         self._silent: dict[int, World] = {}  # as last seen
+        self._audited: set[Hashable] = set()
         self._next_glance = self._next_audit = 0.0
 
     @property
@@ -65,8 +68,9 @@ class Lookout:
         return self._options.notebook or any(m.process().notebook for m in self._roster.members)
 
     def look(self, now: float) -> Iterator[Hang]:
+        self.diagnoses.collect()
         quiet = self._quiet()
-        for index in {*self._displaced, *self._silent} - set(quiet):
+        for index in {*self._states, *self._silent} - set(quiet):
             self._moved_on(index)
         if quiet and now >= self._next_glance:
             self._next_glance = now + (
@@ -83,8 +87,7 @@ class Lookout:
 
     def _ruled(self, index: int) -> World:
         if index == NO_WORLD:
-            self._states[index] = State(Phase.ENDED)
-            self._displaced.pop(index, None)
+            self._states[index] = _ENDED
             return _NOBODY
         return self._settle(self._observer.world(self._roster.worlds[index], latest=GLANCE))
 
@@ -100,8 +103,12 @@ class Lookout:
             self._observer.examine(may_disturb=False, keep_earlier=True)
         hung = [self._observer.resighted(w, histories.get(i, w)) for i, w in self._silent.items()]
         for world in hung:
-            self._settle(world)
+            self._displaced.setdefault(world.index, self._verdicts.of(world.index))
+            self._settle(world, State(Phase.INTERRUPTED, interrupted_at=time.monotonic()))
         return hung
+
+    def is_interrupted(self, index: int) -> bool:
+        return index in self._states and self._states[index].phase is Phase.INTERRUPTED
 
     def acquit(self, index: int) -> None:
         """Takes back the verdict of `interrupt`."""
@@ -124,23 +131,27 @@ class Lookout:
                 )
         if job_is_over:
             self._moved_on(NO_WORLD)
-            if not self._roster.worlds and not self._verdicts.of(NO_WORLD):
+            if not self._roster.worlds and not (
+                self._verdicts.of(NO_WORLD) or NO_WORLD in self.diagnoses
+            ):
                 self._record_unwatched()
         self._roster.release(
             world
             for world in self._roster.worlds
             if self._is_settled(world.index)
-            and not self._verdicts.of(world.index)
+            and not (self._verdicts.of(world.index) or world.index in self.diagnoses)
             and world.ended_well
         )
 
     def _is_settled(self, index: int) -> bool:
         """Its verdict is final."""
-        return index in self._states and self._states[index].phase is Phase.ENDED
+        return self._states.get(index, State()).phase in (Phase.ENDED, Phase.INTERRUPTED)
 
     def _quiet(self) -> dict[int, float]:
         """By world, the longest silence of one of its ranks, if that is worth a glance."""
-        quiet = {world.index: max(map(self._silence.of, world.pids)) for world in self.open_worlds}
+        live = self._roster.live_worlds
+        watched = (w for w in live if not self._is_settled(w.index) or self.is_interrupted(w.index))
+        quiet = {world.index: max(map(self._silence.of, world.pids)) for world in watched}
         if not (self._roster.live_worlds or self._is_settled(NO_WORLD) or self._in_notebook):
             quiet[NO_WORLD] = self._silence.of_job
         return {index: seconds for index, seconds in quiet.items() if seconds >= _FIRST_GLANCE}
@@ -159,30 +170,37 @@ class Lookout:
     def _assess(self, index: int, began: float) -> Hang | None:
         world, seen = self._observe(index, began, Depth.STACKS)
         if self._delegate.shares(index):  # one node's silence is for the chair to weigh
+            if self.is_interrupted(index):
+                return None
             self._moved_on(index)
             seconds = max((rank.quiet_for for rank in world.ranks), default=seen.stall.silent_for)
             self._remember(world, seconds)
             self._delegate.note_silence(index, seen.stall.place, seconds)
             return None
-        self._remember(world, seen.stall.silent_for)
+        is_judged = self.is_interrupted(index)
+        self._remember(world, 0.0 if is_judged else seen.stall.silent_for)
         while (decision := self._decide(index, seen)).action is Action.GATHER:
             began = time.monotonic()
             self._observer.examine(may_disturb=self._is_due_to_end(seen))
             world, seen = self._observe(index, began, decision.depth)
         if decision.action is Action.END:
-            return Hang(self._settle(world), decision.reason)
+            return Hang(world if is_judged else self._settle(world), decision.reason)
         if decision.action is Action.TELL:
-            self._displaced[index] = self._verdicts.of(index)
-            self._record(world)
-            if self._verdicts.show():
-                self._verdicts.say(decision.reason)
+            self._record(world, functools.partial(self._tell, index, decision.reason))
         return None
+
+    def _tell(self, index: int, reason: str, before: list[Finding]) -> None:
+        self._displaced[index] = before
+        if self._verdicts.show():
+            self._verdicts.say(reason)
 
     def _decide(self, index: int, seen: Observation) -> Decision:
         state = self._states.get(index, State())
         decision = decide(state, seen, time.monotonic(), self._options.timeout)
         self._states[index] = decision.state
         if decision.action is Action.WITHDRAW:
+            self.diagnoses.cancel(index)
+        if decision.action is Action.WITHDRAW and index in self._displaced:
             self._verdicts.record(index, self._displaced.pop(index))
             self._verdicts.say(f"{decision.reason}; the notice above is withdrawn")
         return decision
@@ -193,7 +211,9 @@ class Lookout:
 
     def _moved_on(self, index: int) -> None:
         self._silent.pop(index, None)
-        self._decide(index, Observation(Stall(0.0), time.monotonic()))
+        is_live = index == NO_WORLD or self._roster.worlds[index].is_live
+        if is_live or not self.is_interrupted(index):
+            self._decide(index, Observation(Stall(0.0), time.monotonic()))
 
     def _remember(self, world: World, seconds: float) -> None:
         self._silent.pop(world.index, None)
@@ -202,48 +222,59 @@ class Lookout:
 
     def _audit(self, rendezvous: Rendezvous) -> None:
         """Calls that did not match may complete anyway. That is reported, and ends nothing."""
-        is_moving = rendezvous.index not in self._quiet()  # else they may not have completed
-        if (
-            is_moving
-            and not rendezvous.is_partial
-            and not self._verdicts.has_error(rendezvous.index)
-        ):
-            world = self._observer.world(rendezvous, Condition.RUNNING, GLANCE)
-            has_drifted = any(rank.process.unsynced for rank in world.ranks)
-            is_news = has_drifted and not self._verdicts.of(rendezvous.index)
-            if is_news or stall.has_mismatch(self._observer.snapshot([world]), world):
-                self._record(self._observer.world(rendezvous, Condition.RUNNING))
-                self._verdicts.show()
+        index = rendezvous.index
+        if rendezvous.is_partial or self._verdicts.has_error(index) or index in self._quiet():
+            return
+        world = self._observer.world(rendezvous, Condition.RUNNING, GLANCE)
+        has_drifted = any(rank.process.unsynced for rank in world.ranks)
+        news = stall.suspect_lines(self._observer.snapshot([world]), world), has_drifted
+        if any(news) and (index, news) not in self._audited and index not in self.diagnoses:
+            self._audited.add((index, news))
+            whole = self._observer.world(rendezvous, Condition.RUNNING)
+            self._record(whole, lambda _: self._verdicts.show())
 
-    def _settle(self, world: World) -> World:
-        self._states[world.index] = State(Phase.ENDED)
-        was_told = self._displaced.pop(world.index, None) is not None
-        self._silent.pop(world.index, None)
+    def _settle(self, world: World, state: State = _ENDED) -> World:
+        index = world.index
+        was_told = self._states.get(index, State()).phase is not Phase.WATCHING
+        was_told = was_told and index in self._displaced
+        self._states[index] = state
+        self._silent.pop(index, None)
         self._silence.progress()
         self._delegate.keep(world)
-        if world is not _NOBODY and self._delegate.shares(world.index, look_now=True):
-            return world
-        noticed = self._verdicts.of(world.index) if was_told else []
-        self._record(world)
-        if noticed and not self._verdicts.has_error(world.index):
-            self._verdicts.record(world.index, noticed)  # the crash has wiped out the evidence
+
+        def keep_the_notice(noticed: list[Finding]) -> None:
+            if was_told and noticed and not self._verdicts.has_error(index):
+                self._verdicts.record(index, noticed)  # the crash has wiped out the evidence
+
+        if world is _NOBODY or not self._delegate.shares(index, look_now=True):
+            self._record(world, keep_the_notice)
         return world
 
-    def _record(self, world: World) -> None:
+    def _record(self, world: World, then: Callable[[list[Finding]], object]) -> None:
+        """Once the diagnosis is in, `then` gets the findings that it has replaced."""
         if world is _NOBODY and not self._roster.worlds and not self._observer.sees_everything():
-            self._record_unwatched()
+            self._record_unwatched(then)
             return
         last = len(self._roster.worlds) - 1
-        if world is _NOBODY and last >= 0 and self._verdicts.has_error(last):
-            return  # a launcher that lingers after that is only its effect
-        snapshot = self._observer.full_snapshot([world])
-        findings = diagnose(snapshot, replace(world, index=max(world.index, 0)))
-        self._verdicts.record(world.index, findings)
+
+        def take(findings: Sequence[Finding]) -> None:
+            # A launcher that lingers after an error is only its effect.
+            if not (world is _NOBODY and last >= 0 and self._verdicts.has_error(last)):
+                before = self._verdicts.of(world.index)
+                self._verdicts.record(world.index, findings)
+                then(before)
+
+        numbered = replace(world, index=max(world.index, 0))
+        self.diagnoses.start(world.index, self._observer.full_snapshot([world]), numbered, take)
         self._delegate.leave_for_explain(world)
 
-    def _record_unwatched(self) -> None:
+    def _record_unwatched(self, then: Callable[[list[Finding]], object] = bool) -> None:
         """Unless a launcher has failed in a way that explains why there is no rank."""
         snapshot = self._observer.full_snapshot([])
-        found = diagnose(snapshot, World(0, 0, (), Condition.CRASHED))
         unwatched = not_watched.find_for_job(snapshot, saw_torch=self._observer.saw_torch)
-        self._verdicts.record(NO_WORLD, found or [unwatched])
+
+        def take(findings: Sequence[Finding]) -> None:
+            self._verdicts.record(NO_WORLD, findings or [unwatched])
+            then([])
+
+        self.diagnoses.start(NO_WORLD, snapshot, World(0, 0, (), Condition.CRASHED), take)

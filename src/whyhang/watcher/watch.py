@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import functools
+import math
 import signal
 import time
 
@@ -36,9 +38,10 @@ class Watch(abc.ABC):
         self._alert = Alert(options.on_hang, self._verdicts, self._observer.tree)
         self._delegate = Delegate(self._observer, self._verdicts, options, self._alert.sound)
         self._lookout = Lookout(self._observer, self._verdicts, options, self._delegate)
+        self._diagnoses = self._lookout.diagnoses
         self._ending = Ending(self._observer.tree)
         self._told_to_stop = self._has_refused = False
-        self._interrupted: list[int] = []
+        self._interrupted: list[World] = []
         self._kept: list[World] = []
         self._worlds_seen = 0
         if folder.is_founder:
@@ -65,6 +68,11 @@ class Watch(abc.ABC):
             self._tick()
         self._observer.poll(self._reap())
         self._lookout.close_past_worlds(told_to_stop=self._told_to_stop, job_is_over=True)
+        self._diagnoses.hurry(_HURRIED_STAY if self._told_to_stop else math.inf)
+        while self._diagnoses:
+            self._diagnoses.collect(_TICK)
+            if (received := self._signals.wait(0)) and received.number in _STOPPING:
+                self._diagnoses.hurry(0)
         return self._conclude()
 
     def _tick(self) -> None:
@@ -77,17 +85,18 @@ class Watch(abc.ABC):
             self._on_new_world()
         self._lookout.close_past_worlds(told_to_stop=self._told_to_stop)
         for hang in self._lookout.look(time.monotonic()):
-            if not hang.is_joint:
-                self._alert.sound()
             if self._lookout.may_end:
                 self._end(hang)
             else:
-                self._keep(hang)
+                self._kept.append(hang.world)
+                self._diagnoses.afterwards(functools.partial(self._tell_of_keeping, hang))
+            if not hang.is_joint:
+                self._diagnoses.afterwards(self._alert.sound)
         self._ending.follow(time.monotonic(), has_work=bool(self._lookout.open_worlds))
 
     def _on_new_world(self) -> None:
         self._ending.call_off()
-        self._verdicts.show()
+        self._diagnoses.afterwards(self._verdicts.show)
 
     def _end(self, hang: Hang) -> None:
         if not (hang.is_joint and self._folder.is_echo):
@@ -95,24 +104,38 @@ class Watch(abc.ABC):
             self._verdicts.say(f"{hang.reason}; ending {doomed}")
         self._ending.end(hang.world, time.monotonic())
 
-    def _keep(self, hang: Hang) -> None:
+    def _tell_of_keeping(self, hang: Hang) -> None:
         self._verdicts.show()
         ranks = sorted(hang.world.ranks, key=lambda rank: rank.number)
         pids = words.listed((f"rank {rank.number} is pid {rank.process.pid}" for rank in ranks), 8)
         self._verdicts.say(
             f"{hang.reason}; the job is left as it is" + (f": {pids}" if pids else "")
         )
-        self._kept.append(hang.world)
 
     def _on_signal(self, received: Received) -> None:
+        """A job may catch Ctrl-C and save its work, so the first ends only what has been judged."""
+        is_ctrl_c = received.number is signal.SIGINT and not self._options.notebook
         if received.number in _STOPPING and not self._told_to_stop:
             self._told_to_stop = True
-            hung = self._lookout.interrupt()
-            self._verdicts.show()
-            self._interrupted = [world.index for world in hung]
-            is_ctrl_c = received.number is signal.SIGINT and not self._options.notebook
-            if is_ctrl_c and (hung or self._kept):
-                self._ending.end_unless_busy(hung + self._kept, time.monotonic())
+            self._interrupted = self._lookout.interrupt()
+            self._diagnoses.afterwards(functools.partial(self._tell_of_interruption, is_ctrl_c))
+            if is_ctrl_c and self._kept:
+                self._ending.end_unless_busy(self._kept, time.monotonic())
+        elif is_ctrl_c:
+            for world in self._still_interrupted():
+                self._ending.end(world, time.monotonic())
+
+    def _still_interrupted(self) -> list[World]:
+        live = {NO_WORLD, *(world.index for world in self._roster.live_worlds)}
+        return [
+            w
+            for w in self._interrupted
+            if w.index in live and self._lookout.is_interrupted(w.index)
+        ]
+
+    def _tell_of_interruption(self, is_ctrl_c: bool) -> None:
+        if self._verdicts.show() and is_ctrl_c and self._still_interrupted():
+            self._verdicts.say("if the job does not stop by itself, Ctrl-C again ends it")
 
     def _give_up(self, error: Exception) -> None:
         """A bug of ours must not cost the user the job."""
@@ -153,7 +176,7 @@ class Watch(abc.ABC):
         return self._report()
 
     def _conclude(self) -> Report:
-        for index in self._interrupted if self._outcome() is Outcome.FINISHED else ():
+        for index in (w.index for w in self._interrupted if self._outcome() is Outcome.FINISHED):
             # It was only slow, and has wound up in good order, as on a scheduler's warning.
             if index == NO_WORLD or self._roster.worlds[index].ended_well:
                 self._lookout.acquit(index)

@@ -62,7 +62,7 @@ class Wrapping(Watch):
         super()._tick()
         if self._show_at is not None and time.monotonic() >= self._show_at:
             self._show_at = None
-            self._verdicts.show()
+            self._diagnoses.afterwards(self._verdicts.show)
 
     def _end(self, hang: Hang) -> None:
         super()._end(hang)

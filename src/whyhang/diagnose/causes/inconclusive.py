@@ -7,7 +7,7 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind, Severity
-from whyhang.model.snapshot import Witness
+from whyhang.model.snapshot import Condition, Witness, World
 
 KIND = Kind.INCONCLUSIVE
 _RUN_AGAIN = "put `whyhang run --` before the job's command, which names the line next time"
@@ -51,6 +51,32 @@ def find(case: Case) -> Finding | None:
         fix=fix,
         evidence=Evidence(table=describe.table(case)),
     )
+
+
+def without_a_cause(case: Case) -> list[Finding]:
+    """What the earlier stages alone show, for when the causes cannot be tried."""
+    if not case.members.is_stalled:
+        return []
+    finding = Finding(
+        kind=KIND,
+        blame=Blame.UNKNOWN,
+        proven=bool(case.graph.deadlocked),
+        world=case.world.index,
+        summary=_what_is_known(case),
+        fix=_COLLECT[case.world.witness],
+    )
+    return [finding]
+
+
+def out_of_time(world: World) -> list[Finding]:
+    finding = Finding(
+        kind=KIND,
+        blame=Blame.UNKNOWN,
+        world=world.index,
+        summary="the job made no progress, and whyhang ran out of time before it found out why",
+        fix=_COLLECT[world.witness],
+    )
+    return [finding] if world.condition is Condition.STALLED else []
 
 
 def _what_is_known(case: Case) -> str:

@@ -8,6 +8,7 @@ from whyhang.diagnose.pairing import mismatches
 from whyhang.diagnose.pairing.slots import Slot, has_reached
 from whyhang.model.events import Carries, Event, Lane
 from whyhang.model.snapshot import Rank, Witness
+from whyhang.source import budget
 from whyhang.source.project import Project
 
 
@@ -47,7 +48,8 @@ class Pairing:
         return has_reached(self.ranks.get(number), lane, position)
 
 
-def find(members: Membership, project: Project) -> Pairing:
+def find(members: Membership, project: Project | None) -> Pairing:
+    """Without a project, calls in another order are not checked against the source."""
     by_lane = _line_up(members.ranks)
     ranks, world = members.ranks.values(), members.world
     # By stacks, calls that differ may be in different groups, all waiting for a rank outside.
@@ -70,6 +72,7 @@ def _line_up(ranks: Mapping[int, Rank]) -> dict[Lane, dict[int, Slot]]:
     by_lane: dict[Lane, dict[int, Slot]] = {}
     dropped: dict[tuple[Lane, int], dict[int, Event]] = {}
     for number, rank in ranks.items():
+        budget.spend(2 * len(rank.events))
         for event in rank.events:
             if (call := event.call) is None or call.lane.is_pairwise:
                 continue

@@ -16,7 +16,7 @@ from whyhang.source.project import Project
 _LONGEST_SWAP = 16
 
 
-def first_in(members: Membership, project: Project, slots: Sequence[Slot]) -> Slot | None:
+def first_in(members: Membership, project: Project | None, slots: Sequence[Slot]) -> Slot | None:
     """In a job that is not in trouble, only one that has completed."""
     ranks, in_trouble = members.ranks, members.in_trouble
     swapped = _first_swap(project, slots)
@@ -38,7 +38,7 @@ def _is_orderly(ranks: Mapping[int, Rank], slots: Sequence[Slot]) -> bool:
     return len(threads) == len({rank for rank, _ in threads}) and not blind
 
 
-def _first_swap(project: Project, slots: Sequence[Slot]) -> int | None:
+def _first_swap(project: Project | None, slots: Sequence[Slot]) -> int | None:
     """The first of a run of reductions that two ranks made in different orders."""
     for is_apart, run in itertools.groupby(slots, key=_reduces_from_different_lines):
         apart = list(itertools.islice(run, _LONGEST_SWAP)) if is_apart else []
@@ -48,7 +48,7 @@ def _first_swap(project: Project, slots: Sequence[Slot]) -> int | None:
                 for rank in apart[0].events
             }
             if len({frozenset(Counter(order).items()) for order in orders}) < len(orders):
-                if _takes_turns(project, apart[:length]):
+                if project and _takes_turns(project, apart[:length]):
                     break
                 return apart[0].position
     return None

@@ -19,6 +19,7 @@ from whyhang.diagnose.waiting.hosts import Edge, HostWait
 from whyhang.diagnose.waiting.peers import Meeting, Peers, union
 from whyhang.diagnose.waiting.tasks import Backlog, Task
 from whyhang.model.events import Call, State
+from whyhang.source import budget
 
 _BUFFERED = 4 * 2**20  # bytes, by default, of a connection's buffer
 _NEED_EVERY_PEER = ("all_reduce", "all_gather", "reduce_scatter", "barrier", "recv")
@@ -138,6 +139,7 @@ class Blocking:
         while pending:
             if (node := pending.pop()) not in edges:
                 edges[node], hope = self._ways(node)
+                budget.spend(5 + len(edges[node]))
                 hopes += [(node, hope)] if hope else []
                 pending += edges[node]
         hopes.sort(key=lambda hope: "only just" in hope[1])  # a lasting reason tells more

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from whyhang.model.events import Call, Event, Lane, State, StreamWait
 from whyhang.model.snapshot import Queue, Rank
+from whyhang.source import budget
 
 _UNDER_WAY = (State.ENTERED, State.AWAITED)
 
@@ -45,6 +46,7 @@ class Backlog:
 
 def backlog(rank: Rank, *, has_history: bool) -> Backlog:
     """Logs and stacks do not show streams, so there every unfinished call holds up its rank."""
+    budget.spend(5 * len(rank.events))
     found, queued = Backlog(), []
     for event in rank.events:
         if (call := event.call) is None or (rank.aborted and call.lane in rank.aborted):

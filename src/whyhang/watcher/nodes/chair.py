@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from whyhang.diagnose.stall import Stall, assess
-from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence.nodes import merging
 from whyhang.evidence.nodes.board import Agenda, Depth, Ruling
-from whyhang.evidence.nodes.views import Key
+from whyhang.evidence.nodes.views import Card, Key, View
 from whyhang.model.finding import Finding, Severity
 from whyhang.model.snapshot import Condition, Snapshot, Witness, World
 from whyhang.watcher import decision
 from whyhang.watcher.decision import Action, Observation, Phase, State
+from whyhang.watcher.diagnoses import Diagnoses
 from whyhang.watcher.nodes import closing
 from whyhang.watcher.nodes.inquiry import Inquiry
 from whyhang.watcher.options import Options
@@ -45,13 +45,16 @@ class Chair:
             for ruling in agenda.rulings
             if not ruling.is_final
         }
+        self.diagnoses, self._written = Diagnoses(), dict(self._rulings)
+        self._is_over = False
+        self._heard: tuple[list[View], tuple[str, ...], list[Card]] = [], (), []
         self._began = self._next_question = self._next_beat = now
         self._is_asking, self._next_depth = False, Depth.STACKS
 
     @property
     def is_needed(self) -> bool:
         """To finish a question, or to withdraw a notice."""
-        return bool(self._next_depth) or any(
+        return bool(self._next_depth or self.diagnoses) or any(
             not ruling.is_final for ruling in self._rulings.values()
         )
 
@@ -62,7 +65,10 @@ class Chair:
             pause = min(max(_SHORTEST_PAUSE, (now - self._began) / 4), _LONGEST_PAUSE)
             self._next_question = now if self._next_depth else now + pause
             self._next_beat = now
-        if not self._is_asking and now >= self._next_question and self.agenda.report is None:
+        self.diagnoses.collect()
+        if self._write_report():
+            self._next_beat = now
+        if not self._is_asking and now >= self._next_question and not self._is_over:
             self._inquiry.ask(now, self._next_depth)
             self._is_asking, self._next_beat = True, now
         if now >= self._next_beat:
@@ -86,9 +92,12 @@ class Chair:
     def _judge(self, now: float) -> None:
         views, mute = self._inquiry.views, self._inquiry.mute_cards()
         merged = merging.merge(list(views.values()), self._board.text_of, mute)
-        is_over, before = all(view.report for view in views.values()), dict(self._rulings)
+        is_over = self._is_over = all(view.report for view in views.values())
+        self._heard = list(views.values()), tuple(views), mute
         for key, world in merged.worlds.items():
-            if key in self._rulings and self._rulings[key].is_final:
+            if (key in self._rulings and self._rulings[key].is_final) or (
+                key in self.diagnoses and key not in merged.open and not is_over
+            ):
                 continue
             if key in merged.open:
                 self._assess(key, merged.snapshot, world, assess(merged.snapshot, world), now)
@@ -96,16 +105,24 @@ class Chair:
                 self._close(key, merged.snapshot, world)
             elif len(world.ranks) == world.size and key not in self._rulings:
                 # It was told to stop, and may be killed soon, or wind up in good order.
-                found = self._findings(key, merged.snapshot, world)
-                self._rulings[key] = Ruling(key, found, world.attempt, reason=_TOLD_TO_STOP)
+                self._rule(
+                    Ruling(key, (), world.attempt, reason=_TOLD_TO_STOP), merged.snapshot, world
+                )
         self._judge_whole(merged, now, is_over=is_over)
-        if is_over or self._rulings != before:
-            report = closing.report(views.values(), self._rulings.values(), mute)
-            self._verdicts.write(report)
-            if any(r.ends_on and r != before.get(key) for key, r in self._rulings.items()):
-                self._alert()
-            if is_over:
-                self.agenda = replace(self.agenda, report=report, report_covers=tuple(views))
+
+    def _write_report(self) -> bool:
+        """Once the diagnoses are in. Tells whether there was anything new."""
+        is_last = self._is_over and self.agenda.report is None
+        if self.diagnoses or not (is_last or self._rulings != self._written):
+            return False
+        views, names, mute = self._heard
+        self._verdicts.write(report := closing.report(views, self._rulings.values(), mute))
+        if any(r.ends_on and r != self._written.get(key) for key, r in self._rulings.items()):
+            self._alert()
+        if is_last:
+            self.agenda = replace(self.agenda, report=report, report_covers=names)
+        self._written = dict(self._rulings)
+        return True
 
     def _judge_whole(self, merged: merging.Merged, now: float, *, is_over: bool) -> None:
         """Launchers that never start a rank, or that stay after the last."""
@@ -132,36 +149,46 @@ class Chair:
             case Action.GATHER:
                 self._next_depth = max(self._next_depth, decided.depth)
             case Action.TELL:
-                findings = self._findings(key, snapshot, world)
-                self._rulings[key] = Ruling(key, findings, world.attempt, reason=decided.reason)
+                self._rule(Ruling(key, (), world.attempt, reason=decided.reason), snapshot, world)
             case Action.WITHDRAW:
-                del self._rulings[key]
-            case Action.END:
-                self._rule(key, snapshot, world, decided.reason)
-
-    def _rule(self, key: Key, snapshot: Snapshot, world: World, reason: str) -> None:
-        findings, nodes = self._findings(key, snapshot, world), tuple(self._inquiry.views)
-        self._rulings[key] = Ruling(key, findings, world.attempt, True, reason, nodes)
+                self.diagnoses.cancel(key)
+                self._rulings.pop(key, None)
+            case Action.END:  # the nodes end their ranks now, and get the findings later
+                told = self._rulings[key].findings if key in self._rulings else ()
+                nodes = tuple(self._inquiry.views)
+                self._rulings[key] = Ruling(key, told, world.attempt, True, decided.reason, nodes)
+                self._rule(self._rulings[key], snapshot, world)
 
     def _close(self, key: Key, snapshot: Snapshot, world: World) -> None:
         """A crash may wipe out the evidence, and then a notice that was standing is kept."""
-        findings = () if key == NOBODY else self._findings(key, snapshot, world)
         views = self._inquiry.views.values()
         ended_well = world.condition is Condition.FINISHED or (
             key == NOBODY and not any(view.report and view.report.job_status for view in views)
         )
-        if key in self._rulings and not ended_well and not _has_error(findings):
-            findings = self._rulings[key].findings
-        self._rulings[key] = Ruling(key, findings, world.attempt, is_final=True)
+        told = self._rulings[key].findings if key in self._rulings and not ended_well else ()
+        closed = Ruling(key, told, world.attempt, is_final=True)
+        if key == NOBODY:
+            self._rulings[key] = closed
+        else:
+            self._rule(closed, snapshot, world)
 
-    def _findings(self, key: Key, snapshot: Snapshot, world: World) -> tuple[Finding, ...]:
+    def _rule(self, ruling: Ruling, snapshot: Snapshot, world: World) -> None:
+        """With the world's findings, or the ruling's own if those hold no error."""
+
+        def take(findings: Sequence[Finding]) -> None:
+            is_better = _has_error(findings) or not ruling.findings
+            found = tuple(findings) if is_better else ruling.findings
+            is_idle = ruling.key == NOBODY and self._has_nothing_to_add()
+            self._rulings[ruling.key] = replace(ruling, findings=() if is_idle else found)
+
+        self.diagnoses.start(ruling.key, snapshot, world, take)
+
+    def _has_nothing_to_add(self) -> bool:
+        """A launcher that lingers after an error is its effect. Each node says `not-watched`."""
         last = next((r for r in reversed(self._rulings.values()) if r.key != NOBODY), None)
-        if key == NOBODY and last and _has_error(last.findings):
-            return ()  # a launcher that lingers after that is only its effect
-        if key == NOBODY and not all(v.sees_everything for v in self._inquiry.views.values()):
-            return ()  # each node will say `not-watched` for itself
-        return tuple(diagnose(snapshot, world))
+        is_blind = not all(view.sees_everything for view in self._heard[0])
+        return is_blind or (last is not None and _has_error(last.findings))
 
 
-def _has_error(findings: tuple[Finding, ...]) -> bool:
+def _has_error(findings: Sequence[Finding]) -> bool:
     return any(finding.severity is Severity.ERROR for finding in findings)

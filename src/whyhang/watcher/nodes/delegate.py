@@ -107,7 +107,10 @@ class Delegate:
             calls, self._calls = self._calls, spread[-1].calls_among_all
             if calls != self._calls:
                 self._attention.note_company(now)
-        if self._is_leaving or self._chair or any(not r.is_final for r in self._obeyed.values()):
+        is_open = any(
+            not r.is_final or (r.ends_on and not r.findings) for r in self._obeyed.values()
+        )
+        if self._is_leaving or self._chair or is_open:
             self._attention.stay_alert(now)
         is_whole = self._roster.live_worlds and not any(
             w.is_partial for w in self._roster.live_worlds
@@ -171,7 +174,10 @@ class Delegate:
                 continue
             self._verdicts.record_joint(index, ruling.findings if ruling else ())
             if ruling and self._name in ruling.ends_on:
-                ended.append((index, ruling))
+                if before and before.ends_on:  # its findings have come since
+                    self._verdicts.show()
+                else:
+                    ended.append((index, ruling))
             elif ruling and not ruling.is_final and self._verdicts.show():
                 self._verdicts.say(ruling.reason)
             elif before and before.findings and not (ruling and ruling.findings):
