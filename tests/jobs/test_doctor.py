@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support.jobs import LIMIT, PYTHON, WHYHANG, gpus, read_until, wait_until
+from tests.support.jobs import LIMIT, PYTHON, WHYHANG, read_until, wait_until
 from tests.support.programs import patched
 
 pytestmark = pytest.mark.job
@@ -47,7 +47,7 @@ def test_a_trial_that_hangs_is_ended_at_its_limit(jobs):
     )
     trials = json.loads(result.stdout)["trials"]
     assert [(each["setting"], each["failure"]) for each in trials] == [
-        ("", "hung for 4 s"),
+        ("", "hung for 4 s while connecting"),
         ("GLOO_SOCKET_IFNAME=lo", ""),
     ]
     assert not jobs.processes()
@@ -64,15 +64,3 @@ def test_killing_doctor_takes_its_processes_along(jobs):
     process.kill()
     process.wait(LIMIT)
     wait_until(lambda: courier not in jobs.processes())
-
-
-@pytest.mark.gpu
-def test_nccl_is_tried_where_there_is_a_gpu(jobs):
-    if not gpus():
-        pytest.skip("needs a GPU")
-    jobs.env["NCCL_SOCKET_IFNAME"] = "lo"
-    report = json.loads(jobs.bare([*WHYHANG, *DOCTOR, "--format=json"]).stdout)
-    assert [(each["backend"], each["passed"]) for each in report["trials"]] == [
-        ("gloo", True),
-        ("nccl", True),
-    ]

@@ -1,11 +1,12 @@
 """The search over settings, against simulated machines."""
 
+import pynvml
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from whyhang.doctor import advice, meeting, search
+from whyhang.doctor import advice, machine, meeting, search
 from whyhang.doctor.records import Machine, Result, Trial
 
 BOX = Machine("box", "2.5.1", "2.21.5", ("0", "1", "2", "3"), shm=2**34, interfaces=("lo", "eth0"))
@@ -46,7 +47,17 @@ ROWS = {
     ),
     "two faults at once": (
         PAIR, needs("NCCL_IB_DISABLE", "NCCL_P2P_DISABLE"),
-        "NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1", "InfiniBand", 11,
+        "NCCL_P2P_DISABLE=1 NCCL_IB_DISABLE=1", "InfiniBand", 14,
+    ),
+    "a container without NUMA, where the dearer setting would do too": (
+        [BOX], lambda s, _: {"NCCL_CUMEM_HOST_ENABLE", "NCCL_SHM_DISABLE"} & s.keys(),
+        "NCCL_CUMEM_HOST_ENABLE=0", "SYS_NICE", 13,
+    ),
+    "NVSwitch": ([BOX], needs("NCCL_NVLS_ENABLE"), "NCCL_NVLS_ENABLE=0", "Fabric Manager", 13),
+    "GPUDirect": (PAIR, needs("NCCL_NET_GDR_LEVEL"), "NCCL_NET_GDR_LEVEL=LOC", "peermem", 14),
+    "a plugin, where another setting breaks NCCL too": (
+        PAIR, lambda s, _: "NCCL_NET_PLUGIN" in s and "NCCL_IB_DISABLE" not in s,
+        "NCCL_NET_PLUGIN=none", "libnccl-net", 8,
     ),
     "bad GPU": (
         [replace(BOX, gpus=("4", "5", "6", "7"))], lambda _, gpus: 1 not in gpus,
@@ -67,6 +78,40 @@ def test_each_fault_gets_its_smallest_setting_and_its_lasting_cure(row):
 def test_a_healthy_machine_takes_two_trials_and_one_without_a_gpu_one():
     assert examine([BOX], needs()) == ((), [Trial("gloo"), Trial("nccl")])
     assert examine([replace(BOX, gpus=())], needs()) == ((), [Trial("gloo")])
+
+
+@pytest.mark.parametrize(
+    ("gpus", "works", "severities"),
+    [
+        (BOX.gpus, lambda _, gpus: 2 not in gpus, ["error", "warning"]),
+        (BOX.gpus, needs("nothing"), ["error"]),
+        ((), needs(), ["error"]),
+        (("0", "1"), needs(), ["warning"]),
+    ],
+    ids=["the others work", "none works", "CUDA does not start", "the job does not use it"],
+)
+def test_a_lost_gpu_is_reported_and_no_setting_is_tried(gpus, works, severities):
+    found, trials = examine([replace(BOX, gpus=gpus, lost_gpus={2: "GPU is lost"})], works)
+    assert [finding.severity for finding in found] == severities
+    assert found[-1].summary == "the driver of box has lost GPU 2"
+    assert not any(trial.settings for trial in trials)
+
+
+def test_the_other_gpus_are_still_described_when_one_is_lost(monkeypatch):
+    def handle(number):
+        if number in (1, 2):
+            raise pynvml.NVMLError(
+                [pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NO_PERMISSION][number - 1]
+            )
+
+    driver = {
+        "Init": list, "Shutdown": list, "DeviceGetCount": lambda: 4, "DeviceGetHandleByIndex": handle,
+        "DeviceGetName": lambda _: "H100", "DeviceGetNvLinkState": lambda *_: 1, "SystemGetDriverVersion": lambda: "580",
+    }  # fmt: skip
+    for name, function in driver.items():
+        monkeypatch.setattr(pynvml, f"nvml{name}", function)
+    read = machine.read(BOX, "127.0.0.1")
+    assert (list(read.lost_gpus), read.models, read.driver) == ([1], ("H100",), "580")
 
 
 def test_a_firewall_between_the_nodes_leaves_no_setting_to_advise():
@@ -97,8 +142,8 @@ def test_a_setting_that_is_in_force_is_not_tried_again():
 @given(st.integers(2, 8), st.data())
 def test_any_one_bad_gpu_is_left_out_and_no_other(count, data):
     bad = data.draw(st.integers(0, count - 1))
-    machine = replace(BOX, gpus=tuple(map(str, range(count))))
-    (finding,), _ = examine([machine], lambda _, gpus: bad not in gpus)
+    box = replace(BOX, gpus=tuple(map(str, range(count))))
+    (finding,), _ = examine([box], lambda _, gpus: bad not in gpus)
     assert finding.summary.endswith(f"without GPU {bad}")
 
 

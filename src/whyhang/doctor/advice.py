@@ -20,6 +20,24 @@ _ON_PCIE = (
 _MEANINGS = {
     search.GLOO_ROUTE: (_ROUTE_COST, _FOR_THE_JOB),
     search.NCCL_ROUTE: (_ROUTE_COST, f"{_FOR_THE_JOB}, or into /etc/nccl.conf without `export`"),
+    search.NO_CUMEM_HOST: (
+        "NCCL shares host memory through /dev/shm, which needs room there",
+        "give the container or virtual machine NUMA support (`--cap-add SYS_NICE` for Docker), or "
+        "keep the setting",
+    ),
+    search.NO_NVLS: (
+        "the NVSwitch no longer does the sums, so large all-reduces are slower",
+        "have the Fabric Manager checked: it must run, in the driver's version, and after it is "
+        "restarted the GPUs need a reset",
+    ),
+    search.NO_PLUGIN: (
+        "NCCL uses its own InfiniBand or TCP, which is far slower on a fabric such as EFA",
+        "install the network plugin, libnccl-net.so, that was built for this NCCL and this fabric",
+    ),
+    search.NO_GDR: (
+        "data between the GPUs and the network goes through the host's memory",
+        "have GPUDirect RDMA mended: load `nvidia-peermem`, and switch off ACS",
+    ),
     search.NO_P2P: ("copies between GPUs go through the host's memory", _ON_PCIE),
     search.NVLINK_ONLY: ("GPUs without NVLink between them go through the host's memory", _ON_PCIE),
     search.NO_INFINIBAND: (
@@ -47,7 +65,26 @@ def rows(machines: Sequence[Machine], results: Mapping[Trial, Result]) -> tuple[
 def findings(
     machines: Sequence[Machine], results: Mapping[Trial, Result], faults: Sequence[Fault]
 ) -> tuple[Finding, ...]:
-    return (*(_of_fault(machines, results, fault) for fault in faults), *_skew(machines))
+    unexplained = any(fault.backend == "nccl" and not fault.cure for fault in faults)
+    lost = list(_lost(machines, is_fatal=unexplained or not search.has_nccl(machines)))
+    own = (f for f in faults if f.cure or f.backend != "nccl" or not lost)
+    return (*(_of_fault(machines, results, fault) for fault in own), *lost, *_skew(machines))
+
+
+def _lost(machines: Sequence[Machine], *, is_fatal: bool) -> Iterator[Finding]:
+    for machine in {each.host: each for each in machines if each.lost_gpus}.values():
+        gpus = words.listed(list(map(str, machine.lost_gpus)))
+        yield Finding(
+            kind=Kind.TRANSPORT,
+            severity=Severity.ERROR if is_fatal else Severity.WARNING,
+            blame=Blame.MACHINE,
+            summary=f"the driver of {machine.host} has lost GPU {gpus}",
+            fix=(
+                "have the machine restarted, and give the Xid lines of `dmesg` to the "
+                "administrator. Until then, NCCL may fail there even on the other GPUs"
+            ),
+            evidence=Evidence(why=f"the driver says: {min(machine.lost_gpus.values())}"),
+        )
 
 
 def _assignments(trial: Trial, machine: Machine) -> list[str]:

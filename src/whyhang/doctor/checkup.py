@@ -6,13 +6,14 @@ import contextlib
 import dataclasses
 import os
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from whyhang.doctor import advice, machine, search
-from whyhang.doctor.helper import Helper, answers
+from whyhang.doctor.helper import Answer, Helper, answers
 from whyhang.doctor.meeting import Meeting, Nodes, Unmet
 from whyhang.doctor.records import Machine, Result, Trial
 from whyhang.model import words
@@ -21,6 +22,8 @@ from whyhang.model.finding import Checkup, Tried
 _IMPORT = 180.0  # seconds; torch on a cold network file system
 _LIMITS = {"gloo": 10.0, "nccl": 30.0}
 _EXTRA_PER_RANK = 0.05
+_EXTRA_TO_CONNECT = 20.0  # for each GPU of a node, until NCCL has been seen to connect
+_MARGIN = 3  # and then, as a multiple of the time that it took
 
 
 class NoTorch(Exception):
@@ -48,6 +51,7 @@ class _Checkup:
         told = meeting.exchange(msgspec.to_builtins(own))
         self._machines = _sharing_gpus_out(msgspec.convert(told, list[Machine]))
         self._results: dict[Trial, Result] = {}
+        self._connected_in: dict[str, float] = {}  # by backend, the longest so far
 
     def run(self, on_trial: Callable[[Tried], None]) -> Checkup:
         machines, results = self._machines, self._results
@@ -73,9 +77,8 @@ class _Checkup:
         seats, node = self._seats(trial), self._nodes.node
         own, size = self._machines[node], sum(map(len, seats))
         settings = {name: search.spelled(value, own) for name, value in trial.settings}
-        if trial.backend == "nccl":
-            settings["CUDA_VISIBLE_DEVICES"] = ",".join(own.gpus)
-        limit = _LIMITS[trial.backend] + _EXTRA_PER_RANK * size
+        if trial.backend == "nccl":  # CUDA may not start at all while it sees a bad GPU
+            settings["CUDA_VISIBLE_DEVICES"] = ",".join(own.gpus[at] for at in seats[node])
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="whyhang-"))
             given = dataclasses.asdict(self._nodes) | {
@@ -88,18 +91,34 @@ class _Checkup:
                 stack.enter_context(
                     Helper(self._python, "rank", given | {"rank": n, "gpu": gpu}, settings)
                 )
-                for n, gpu in enumerate(seats[node], sum(map(len, seats[:node])))
+                for n, gpu in enumerate(range(len(seats[node])), sum(map(len, seats[:node])))
             ]
-            said = self._meeting.exchange(answers(ranks, _IMPORT, "did not start")[0])
-            if not any(said):
-                for rank in ranks:
-                    rank.tell()
-                late = f"hung for {words.duration(limit)}"
-                said = self._meeting.exchange(answers(ranks, limit, late)[0])
+            said = self._follow(ranks, trial.backend, size)
         failures = sorted(
             (each["failure"] for each in said if "failure" in each), key=_is_an_effect
         )
         return Result(failures[0]) if failures else Result("", min(e["bandwidth"] for e in said))
+
+    def _follow(self, ranks: list[Helper], backend: str, size: int) -> list[Answer]:
+        """Starting, connecting and moving data have a limit each. Returns each node's answer."""
+        to_move = _LIMITS[backend] + _EXTRA_PER_RANK * size
+        to_connect = to_move + _EXTRA_TO_CONNECT * len(ranks) * (backend == "nccl")
+        if backend in self._connected_in:
+            to_connect = to_move + _MARGIN * self._connected_in[backend]
+        if any(said := self._meeting.exchange(answers(ranks, _IMPORT, "did not start")[0])):
+            return said
+        began = time.monotonic()
+        if any(said := self._go_on(ranks, to_connect, " while connecting")):
+            return said
+        took = time.monotonic() - began
+        self._connected_in[backend] = max(took, self._connected_in.get(backend, 0.0))
+        return self._go_on(ranks, to_move, "")
+
+    def _go_on(self, ranks: list[Helper], limit: float, doing: str) -> list[Answer]:
+        for rank in ranks:
+            rank.tell()
+        late = f"hung for {words.duration(limit)}{doing}"
+        return self._meeting.exchange(answers(ranks, limit, late)[0])
 
 
 def _is_an_effect(failure: str) -> bool:
@@ -136,4 +155,6 @@ def _untried(machines: Sequence[Machine]) -> str:
         is_alone = sum(len(each.gpus) for each in machines) == 1
         return "with one GPU, NCCL had no peer to reach" if is_alone else ""
     reason = "has no GPU that its torch can use" if not lacking.gpus else "has a torch without NCCL"
-    return f"NCCL was not tried, since {lacking.host} {reason}"
+    return f"NCCL was not tried, since {lacking.host} {reason}" + (
+        lacking.cuda_failure and f" ({lacking.cuda_failure})"
+    )

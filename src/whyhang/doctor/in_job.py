@@ -24,7 +24,10 @@ def courier(say: Any, given: dict[str, Any]) -> None:
     import torch
     import torch.distributed as dist
 
-    count = torch.cuda.device_count()
+    try:
+        count, cuda_failure = torch.cuda.device_count(), ""
+    except RuntimeError as error:
+        count, cuda_failure = 0, str(error).partition("\n")[0]
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     has_nccl = dist.is_nccl_available()
     say(
@@ -32,6 +35,7 @@ def courier(say: Any, given: dict[str, Any]) -> None:
         torch=str(torch.__version__),
         nccl=".".join(map(str, torch.cuda.nccl.version())) if has_nccl else "",
         gpus=visible.split(",")[:count] if visible else list(map(str, range(count))),
+        cuda_failure=cuda_failure,
     )
     sys.stdin.readline()
     is_master = given["node"] == 0
@@ -52,20 +56,27 @@ def rank(say: Any, given: dict[str, Any]) -> None:
     import torch
     import torch.distributed as dist
 
-    say()
-    sys.stdin.readline()
+    def reach_stage() -> None:
+        say()
+        sys.stdin.readline()
+
     backend, number, size = given["backend"], given["rank"], given["size"]
     device = "cpu" if backend == "gloo" else f"cuda:{given['gpu']}"
     if backend == "nccl":
         torch.cuda.set_device(device)
+    first = torch.ones(1, device=device)
+    first.item()
+    reach_stage()
     if given["file"]:
         store = dist.FileStore(given["file"], size)
     else:
         store = dist.PrefixStore(given["name"], dist.TCPStore(given["address"], given["port"]))
     dist.init_process_group(backend, store=store, rank=number, world_size=size, timeout=_LONG)
+    dist.all_reduce(first)  # NCCL returns once it has connected, before any data has moved
+    reach_stage()
     seconds = []
-    for count in (1, *[_ELEMENTS[backend]] * _REPEATS):
-        pattern = torch.arange(count, device=device, dtype=torch.int32) % 7 + 1
+    pattern = torch.arange(_ELEMENTS[backend], device=device, dtype=torch.int32) % 7 + 1
+    for _ in range(_REPEATS):
         values = pattern * (number % 5 + 1)
         values[0].item()  # waits for the device
         began = time.perf_counter()
@@ -75,7 +86,7 @@ def rank(say: Any, given: dict[str, Any]) -> None:
         if not torch.equal(values, pattern * sum(each % 5 + 1 for each in range(size))):
             say(failure="gave wrong sums")
             return
-    say(bandwidth=4 * _ELEMENTS[backend] * 2 * (size - 1) / size / min(seconds[1:]))
+    say(bandwidth=4 * _ELEMENTS[backend] * 2 * (size - 1) / size / min(seconds))
     sys.stdin.readline()  # leaving now would fail a slower rank
 
 

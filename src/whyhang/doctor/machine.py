@@ -15,8 +15,11 @@ from msgspec.structs import replace
 from whyhang.doctor.records import Machine
 
 _SETTING = re.compile(
-    r"(NCCL|GLOO)_SOCKET_IFNAME|NCCL_(P2P_(DISABLE|LEVEL)|IB_(DISABLE|HCA)|SHM_DISABLE|NET|ALGO|PROTO)"
+    r"(NCCL|GLOO)_SOCKET_IFNAME|NCCL_(P2P_(DISABLE|LEVEL)|IB_(DISABLE|HCA)|SHM_DISABLE|ALGO|PROTO"
+    r"|NET(_PLUGIN|_GDR_LEVEL)?|(CUMEM_HOST|NVLS)_ENABLE)"
 )
+# Others, such as a lack of permission, say nothing against the GPU.
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 
 def read(torch: Machine, master: str) -> Machine:
@@ -42,12 +45,20 @@ def read(torch: Machine, master: str) -> Machine:
 def _with_gpus(machine: Machine) -> Machine:
     pynvml.nvmlInit()
     try:
-        gpus = list(map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount())))
+        models = {}
+        lost: dict[int, str] = {}
+        for number in range(pynvml.nvmlDeviceGetCount()):
+            try:
+                gpu = pynvml.nvmlDeviceGetHandleByIndex(number)
+                models[number] = pynvml.nvmlDeviceGetName(gpu), _has_nvlink(gpu)
+            except pynvml.NVMLError as error:
+                lost |= {number: str(error)} if error.value in _LOST else {}
         return replace(
             machine,
-            models=tuple(sorted(set(map(pynvml.nvmlDeviceGetName, gpus)))),
+            models=tuple(sorted({name for name, _ in models.values()})),
+            lost_gpus=lost,
             driver=pynvml.nvmlSystemGetDriverVersion(),
-            has_nvlink=any(map(_has_nvlink, gpus)),
+            has_nvlink=any(has_nvlink for _, has_nvlink in models.values()),
         )
     finally:
         pynvml.nvmlShutdown()

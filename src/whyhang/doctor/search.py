@@ -11,6 +11,13 @@ GLOO_ROUTE = ("GLOO_SOCKET_IFNAME", ROUTE)
 NCCL_ROUTE = ("NCCL_SOCKET_IFNAME", f"={ROUTE}")  # without the sign, NCCL matches a prefix
 NO_P2P, NVLINK_ONLY = ("NCCL_P2P_DISABLE", "1"), ("NCCL_P2P_LEVEL", "NVL")
 NO_INFINIBAND, NO_SHM = ("NCCL_IB_DISABLE", "1"), ("NCCL_SHM_DISABLE", "1")
+NO_CUMEM_HOST, NO_NVLS = ("NCCL_CUMEM_HOST_ENABLE", "0"), ("NCCL_NVLS_ENABLE", "0")
+NO_PLUGIN, NO_GDR = ("NCCL_NET_PLUGIN", "none"), ("NCCL_NET_GDR_LEVEL", "LOC")
+# NCCL sets up its network even on one machine, so none of these can be ruled out by the facts.
+_CHEAPEST_FIRST = (
+    NCCL_ROUTE, NO_CUMEM_HOST, NO_NVLS, NO_PLUGIN, NO_GDR, NVLINK_ONLY, NO_P2P, NO_INFINIBAND,
+    NO_SHM,
+)  # fmt: skip
 SMALL_SHM = 2**30
 
 
@@ -43,6 +50,11 @@ def spelled(value: str, machine: Machine) -> str:
     return value.replace(ROUTE, machine.route)
 
 
+def _has_weak_infiniband(machine: Machine) -> bool:
+    ports = machine.infiniband.values()
+    return "DOWN" in ports or (bool(ports) and machine.memlock is not None)
+
+
 class _Search:
     def __init__(self, machines: Sequence[Machine], results: Mapping[Trial, Result]) -> None:
         self._machines, self._results = machines, results
@@ -50,11 +62,20 @@ class _Search:
     def faults(self) -> list[Fault]:
         found = []
         if not self._passes(Trial("gloo")):
-            found.append(Fault("gloo", self._smallest("gloo", self._untried([GLOO_ROUTE]))))
+            found.append(Fault("gloo", self._alone("gloo", [GLOO_ROUTE])))
         if has_nccl(self._machines) and not self._passes(Trial("nccl")):
-            cure = self._smallest("nccl", self._suspects())
-            found.append(Fault("nccl", self._milder(cure) if cure else self._without_bad_gpus()))
+            found.append(Fault("nccl", self._cure()))
         return found
+
+    def _cure(self) -> Trial | None:
+        """A trial that hangs takes far longer than one that passes, so few are made singly."""
+        if any(machine.lost_gpus for machine in self._machines):
+            return self._without_bad_gpus()
+        cure = self._alone("nccl", self._suspects()) or self._fewest()
+        if cure:
+            return self._milder(cure)
+        # One of the settings may itself have made the trial of them all fail.
+        return self._without_bad_gpus() or self._alone("nccl", _CHEAPEST_FIRST)
 
     def _passes(self, trial: Trial) -> bool:
         if trial not in self._results:
@@ -62,26 +83,17 @@ class _Search:
         return not self._results[trial].failure
 
     def _suspects(self) -> Settings:
-        """Those that the facts point to come first. Shared memory off costs most, so it is last."""
+        """Those that the facts point to. Broken peer-to-peer copies are common without a sign."""
         machines = self._machines
         is_spread, shares_a_host = len(machines) > 1, any(len(m.gpus) > 1 for m in machines)
-        pointed_to = {
-            NCCL_ROUTE: is_spread or any("NCCL_SOCKET_IFNAME" in m.settings for m in machines),
-            NO_P2P: any(m.iommu_translates for m in machines),
-            NO_INFINIBAND: any(
-                m.memlock is not None or "DOWN" in m.infiniband.values() for m in machines
-            ),
-            NO_SHM: any(m.shm < SMALL_SHM for m in machines),
-        }
-        possible = {
-            NO_P2P: shares_a_host,
-            NO_INFINIBAND: any(m.infiniband for m in machines),
-            NCCL_ROUTE: True,
-            NO_SHM: shares_a_host,
-        }
-        return self._untried(
-            sorted(filter(possible.get, possible), key=lambda s: not pointed_to[s])
-        )
+        pointed_to = [
+            (NO_P2P, shares_a_host and any(m.iommu_translates for m in machines)),
+            (NO_INFINIBAND, any(map(_has_weak_infiniband, machines))),
+            (NCCL_ROUTE, is_spread or any("NCCL_SOCKET_IFNAME" in m.settings for m in machines)),
+            (NO_SHM, shares_a_host and any(m.shm < SMALL_SHM for m in machines)),
+            (NO_P2P, shares_a_host),
+        ]
+        return tuple(setting for setting, is_so in pointed_to if is_so)
 
     def _untried(self, settings: Sequence[tuple[str, str]]) -> Settings:
         """Without those that are in force already."""
@@ -91,16 +103,19 @@ class _Search:
             if any(m.settings.get(name) != spelled(value, m) for m in self._machines)
         )
 
-    def _smallest(self, backend: str, suspects: Settings) -> Trial | None:
-        for setting in suspects:
-            if self._passes(alone := Trial(backend, (setting,))):
-                return alone
-        if not suspects or not self._passes(Trial(backend, suspects)):
+    def _alone(self, backend: str, settings: Sequence[tuple[str, str]]) -> Trial | None:
+        trials = (Trial(backend, (setting,)) for setting in self._untried(settings))
+        return next(filter(self._passes, trials), None)
+
+    def _fewest(self) -> Trial | None:
+        """All at once, and then without each in turn, the dearest first."""
+        needed = self._untried(_CHEAPEST_FIRST)
+        if not self._passes(Trial("nccl", needed)):
             return None
-        for setting in reversed(suspects):
-            fewer = tuple(each for each in suspects if each != setting)
-            suspects = fewer if self._passes(Trial(backend, fewer)) else suspects
-        return Trial(backend, suspects)
+        for setting in reversed(needed):
+            fewer = tuple(each for each in needed if each != setting)
+            needed = fewer if self._passes(Trial("nccl", fewer)) else needed
+        return Trial("nccl", needed)
 
     def _milder(self, cure: Trial) -> Trial:
         """Where only copies over PCIe are broken, NVLink can stay in use."""
