@@ -1,21 +1,26 @@
 """Verdicts on NCCL, from the snapshots of a simulated machine."""
 
+from dataclasses import replace as replace_field
+
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.proofs import tally
 from tests.simulation.programs import LARGE, Program, Step
 from tests.simulation.simulator import Machine
-from tests.simulation.snapshots import snapshot_of
+from tests.simulation.snapshots import FILE, snapshot_of
 from tests.support.nodes import spread
 from tests.support.snapshots import changed, findings, with_last_event, with_process, with_thread
+from whyhang.diagnose.phrases import devices
 from whyhang.diagnose.stall import assess
+from whyhang.diagnose.verdict import of_the_calls
 from whyhang.evidence.nodes import views
 from whyhang.evidence.nodes.merging import merge
 from whyhang.model.code import Frame
 from whyhang.model.events import State
 from whyhang.model.process import Activity
 from whyhang.model.snapshot import Devices
+from whyhang.source.project import Project
 
 GROUPS = (("nccl", (0, 1)), ("nccl", (0, 1)), ("gloo", (0, 1)))
 FIRST, SECOND, ON_HOST = (Step("all_reduce", group) for group in range(3))
@@ -186,3 +191,30 @@ def test_of_generated_programs_no_healthy_one_is_proven_and_nearly_all_deadlocks
     assert ("healthy", "proven") not in found
     assert not [outcome for outcome in found if outcome[1] == "machine"]
     assert found["deadlocked", "proven"] >= 0.99 * deadlocks > 1000
+
+
+@pytest.mark.parametrize(
+    ("gpus", "local", "source", "spelled"),
+    [
+        ((0, 1), "01", "torch.cuda.set_device(gpu)", '"cuda"'),
+        ((0, 0), "01", "", '"cuda"'),
+        ((0, 1), "01", "# torch.cuda.set_device(gpu)", "dist.get_node_local_rank()"),
+        ((0, 1), ("", ""), "", "dist.get_rank() % torch.cuda.device_count()"),
+        ((2, 3), "01", "", "[2, 3][dist.get_rank() % 2]"),
+    ],
+)
+def test_a_fix_makes_its_tensor_on_the_gpu_that_the_rank_uses(gpus, local, source, spelled):
+    snapshot = replace(standing([FIRST], [GATHER]), sources={FILE: source})
+
+    def placed(rank):
+        device = f"cuda:{gpus[rank.number]}"
+        events = (replace(e, call=e.call and replace(e.call, device=device)) for e in rank.events)
+        return with_process(
+            replace(rank, events=tuple(events)), settings={"LOCAL_RANK": local[rank.number]}
+        )
+
+    snapshot = changed(changed(snapshot, 0, placed), 1, placed)
+    case = replace_field(
+        of_the_calls(snapshot, snapshot.worlds[0]), project=Project(snapshot.sources)
+    )
+    assert devices.spelled(case, "torch", "dist") == spelled

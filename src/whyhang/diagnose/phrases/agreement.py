@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.parting.fork import Deed, Fork
 from whyhang.diagnose.parting.variables import known
-from whyhang.diagnose.phrases import frameworks
+from whyhang.diagnose.phrases import devices, frameworks
 from whyhang.model.finding import Edit
 from whyhang.source import edits
 from whyhang.source.flow import TAKEN, within
@@ -33,18 +33,10 @@ class Dialect:
 
     @staticmethod
     def of(case: Case, module: Module | None) -> Dialect:
-        devices = {
-            e.call.device.partition(":")[0]
-            for r in case.ranks.values()
-            for e in r.events
-            if e.call and not e.call.lane.blocks_host
-        }
-        device = min(devices - {"cpu"}, default="")
-        return Dialect(
-            (module and module.spell("torch")) or "torch",
-            (module and module.spell("torch.distributed")) or "torch.distributed",
-            f', device="{device}"' if device else "",
-        )
+        torch = (module and module.spell("torch")) or "torch"
+        dist = (module and module.spell("torch.distributed")) or "torch.distributed"
+        device = devices.spelled(case, torch, dist)
+        return Dialect(torch, dist, f", device={device}" if device else "")
 
     def vote(self, name: str, condition: str, op: str = "MAX") -> list[str]:
         return [
