@@ -9,18 +9,24 @@ import marshal
 import pickle
 import traceback
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
+import torch
 
 
 def pack(value: object) -> bytes:
     """By reference where that works, so that a script's own classes stay the receiver's own."""
     try:
-        return pickle.dumps(value)
+        _ByReference(buffer := io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError):
         ByValue(buffer := io.BytesIO()).dump(value)
-        return buffer.getvalue()
+    return buffer.getvalue()
+
+
+class _ByReference(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return _off_the_gpu(value) or NotImplemented
 
 
 class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,7 +38,25 @@ class ByValue(cloudpickle.Pickler):  # type: ignore[misc]
             return importlib.import_module, (value.__name__,)
         if isinstance(value, CodeType):  # it drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
+        return _off_the_gpu(value) or super().reducer_override(value)
+
+
+def _off_the_gpu(value: Any) -> object:
+    """A tensor would otherwise arrive on the sender's GPU, where the receiver has no business."""
+    if not isinstance(value, torch.storage.TypedStorage | torch.UntypedStorage):
+        return None
+    memory = getattr(value, "_untyped_storage", value)
+    if memory.device.type != "cuda":
+        return None
+    on_host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory.cpu())
+    return _on_own_gpu, (on_host, None if memory is value else value.dtype)
+
+
+def _on_own_gpu(on_host: torch.Tensor, dtype: torch.dtype | None) -> object:
+    memory = on_host.cuda().untyped_storage()
+    if dtype is None:
+        return memory
+    return torch.storage.TypedStorage(wrap_storage=memory, dtype=dtype, _internal=True)
 
 
 class RemoteTraceback(Exception):
