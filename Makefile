@@ -1,9 +1,12 @@
 # Needs only Python 3.10 or later. Everything is installed into .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+CUDA_TORCH ?= torch==2.14.1
+VIRTUAL_GPU ?= ../shared/virtual-gpu/virtual-gpu
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-cluster test-versions test-installs stress bench lint docs accuracy
+.PHONY: demo test test-all test-vgpu test-gpu wheels test-cluster test-versions test-installs \
+	stress bench lint docs accuracy
 
 demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
@@ -13,6 +16,16 @@ test: .venv/has-test
 
 test-all: .venv/has-test
 	$(BIN)/pytest -q -m "slow or not slow"
+
+test-vgpu: .venv-cuda/has-test
+	$(VIRTUAL_GPU) --python .venv-cuda/bin/python .venv-cuda/bin/pytest -q -m gpu tests/gpu
+
+# In a Python that has a CUDA build of torch. With the folder from `make wheels`, it needs no network.
+test-gpu:
+	PYTHON='$(PYTHON)' tools/test_gpu.sh
+
+wheels:
+	PYTHON='$(PYTHON)' tools/wheels.sh
 
 test-cluster: .venv/has-test
 	$(BIN)/pytest -q -m cluster
@@ -51,4 +64,9 @@ accuracy: .venv/has-test
 
 .venv/has-test .venv/has-lint: .venv/has-%: .venv/has-whyhang
 	$(BIN)/pip install -q '$(TORCH)' -e '.[$*]'
+	touch $@
+
+.venv-cuda/has-test: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)' -e '.[examples,test-gpu]'
 	touch $@

@@ -3,7 +3,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support.jobs import Jobs
+from tests.support.jobs import Jobs, gpus
 
 ON_REQUEST = {
     "cluster": "needs root and Slurm; `make test-cluster` runs it",
@@ -21,6 +21,8 @@ def pytest_runtest_setup(item):
     for mark, reason in ON_REQUEST.items():
         if item.get_closest_marker(mark) and mark not in item.config.option.markexpr:
             pytest.skip(reason)
+    if item.get_closest_marker("gpu") and not gpus():
+        pytest.skip("needs a GPU; `make test-vgpu` runs it on a virtual one")
     if item.get_closest_marker("slow") and not item.config.option.markexpr:
         pytest.skip("a further variation; `make test-all` runs it")
 

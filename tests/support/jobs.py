@@ -1,6 +1,7 @@
 """Runs real jobs under the real command. WHYHANG_TEST_PYTHON names another Python for the jobs."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -67,6 +68,7 @@ def marked_line(text, mark="# cause"):
     return line
 
 
+@functools.cache
 def gpus():
     count = "import torch; print(torch.cuda.device_count() * torch.distributed.is_nccl_available())"
     return int(subprocess.check_output([PYTHON, "-c", count])) if shutil.which("nvidia-smi") else 0
@@ -153,6 +155,8 @@ class Jobs:
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(free_port()),
                 "GLOO_SOCKET_IFNAME": "lo",
+                "NCCL_SOCKET_IFNAME": "lo",
+                "NCCL_IB_DISABLE": "1",
                 "HF_HUB_OFFLINE": "1",
                 "PYTHONDONTWRITEBYTECODE": "",
             }

@@ -27,7 +27,7 @@ MISTAKES = {
     "at most once": lambda loop, model: [loop.backward(_loss(model)) for _ in range(2)],
     "gradients were changed": lambda loop, model: model.zero_grad(),
     "zeroes, unscales and clips": lambda loop, model: nn.utils.clip_grad_value_(
-        model.parameters(), 0
+        model.parameters(), 0, foreach=False
     ),
     "cannot be -1": lambda loop, model: loop.backward(_loss(model), -1),
     "use_reentrant=False": lambda loop, model: loop.backward(_shared_layer_loss(model)),

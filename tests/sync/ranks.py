@@ -20,8 +20,10 @@ SCENARIOS = {
 def main(backend):
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if backend == "nccl":
-        os.environ.update(NCCL_HOSTID=str(rank), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        torch.set_default_device("cuda:0")
+        if torch.cuda.device_count() < size:
+            os.environ["NCCL_HOSTID"] = str(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.set_default_device("cuda")
     if size > 1:
         dist.init_process_group(backend)
     for name, scenario in SCENARIOS.items():

@@ -1,35 +1,21 @@
 """The programs in examples/, run as their readers would."""
 
-import re
 import signal
 import subprocess
-import sys
 
-import nbformat
 import pytest
 import torch
-from nbclient import NotebookClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.jobs import LIMIT, ROOT, read_until
+from tests.support.jobs import LIMIT, read_until
+from tests.sync.examples import FOLDER, assert_learns, assert_notebook_learns, command
 
 pytestmark = pytest.mark.job
-EXAMPLES = ROOT / "examples"
-
-
-def example(name, nprocs, *flags):
-    return [sys.executable, str(EXAMPLES / f"{name}.py"), f"--nprocs={nprocs}", *flags]
-
-
-def assert_learns(result, ranks):
-    result.assert_healthy(ranks)
-    print(reached := re.search(r"held-out accuracy ([\d.]+\d)", result.stdout)[0])
-    assert float(reached.split()[-1]) >= 0.95
 
 
 @pytest.mark.slow
 def test_mixed_precision_logs_histograms_through_an_overflow(jobs):
-    assert_learns(jobs.run(example("mixed_precision", 2)), 2)
+    assert_learns(jobs.run(command("mixed_precision", 2)), 2)
     events = EventAccumulator(str(jobs.folder / "runs" / "mixed_precision")).Reload()
     assert events.Scalars("loss scale")[0].value < 2**24
     assert "gradients/0.weight" in events.Tags()["histograms"]
@@ -46,23 +32,23 @@ def test_mixed_precision_logs_histograms_through_an_overflow(jobs):
     + [("grid_search", 2), ("grid_search", 3)],
 )
 def test_each_script_learns_on_the_other_numbers_of_ranks(jobs, name, ranks):
-    assert_learns(jobs.run(example(name, ranks)), ranks)
+    assert_learns(jobs.run(command(name, ranks)), ranks)
 
 
 def test_grid_search_keeps_the_best_trial_and_not_the_last(jobs):
-    assert_learns(jobs.run(example("grid_search", 1)), 1)
+    assert_learns(jobs.run(command("grid_search", 1)), 1)
     best = torch.load(jobs.folder / "runs" / "grid_search" / "best.pt", weights_only=True)
     assert (best["width"], best["lr"]) != (128, 0.1)
 
 
 @pytest.mark.slow
 def test_custom_operator_under_torchrun(jobs):
-    assert_learns(jobs.run(jobs.torchrun((EXAMPLES / "custom_operator.py").read_text(), 2)), 2)
+    assert_learns(jobs.run(jobs.torchrun((FOLDER / "custom_operator.py").read_text(), 2)), 2)
 
 
 def test_segmentation_resumes_after_a_kill_to_the_same_weights(jobs):
-    assert_learns(jobs.run(example("segmentation", 2, "--out=unbroken")), 2)
-    again = example("segmentation", 2, "--out=broken")
+    assert_learns(jobs.run(command("segmentation", 2, "--out=unbroken")), 2)
+    again = command("segmentation", 2, "--out=broken")
     environment = jobs.environment() | {"TMPDIR": str(jobs.folder)}
     with subprocess.Popen(
         again, cwd=jobs.folder, env=environment, stderr=subprocess.PIPE, text=True
@@ -78,12 +64,4 @@ def test_segmentation_resumes_after_a_kill_to_the_same_weights(jobs):
 
 
 def test_the_notebook_learns_features_in_a_real_kernel(jobs):
-    notebook = nbformat.read(EXAMPLES / "contrastive.ipynb", as_version=4)
-    NotebookClient(notebook, timeout=LIMIT).execute(cwd=jobs.folder, env=jobs.environment())
-    said = "".join(
-        out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", ())
-    )
-    untrained, trained = re.search(r"untrained (\S+), contrastive (\S+)", said).groups()
-    assert float(trained) > float(untrained) + 0.05
-    assert "epoch: 100%" in said
-    assert "error[" not in said
+    assert_notebook_learns(jobs)

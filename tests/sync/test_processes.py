@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from tests.support.jobs import LIMIT, gpus, marked_line, read_until, script
+from tests.support.jobs import LIMIT, marked_line, read_until, script
 from whyhang import sync
 
 pytestmark = pytest.mark.job
@@ -44,23 +44,6 @@ def test_launch_raises_the_first_error_as_itself_and_ends_the_rest(capsys):
     assert 'raise Local("from afar")' in str(caught.value.__cause__)
     assert sorted(capsys.readouterr().out.splitlines()) == ["größe 0", "größe 1"]
     assert not psutil.Process().children()
-
-
-@pytest.mark.gpu
-def test_launch_gives_each_rank_a_gpu_and_resumes_its_generator(tmp_path):
-    if not gpus():
-        pytest.skip("needs a GPU")
-
-    def work():
-        torch.rand(1, device="cuda")
-        sync.save(tmp_path / "state.pt", {})
-        drawn = torch.rand(1, device="cuda")
-        sync.load(tmp_path / "state.pt", {})
-        assert torch.rand(1, device="cuda") == drawn
-        devices = sync.gather(torch.tensor([torch.cuda.current_device()]))
-        return torch.distributed.get_backend(), devices.tolist()
-
-    assert sync.launch(work, nprocs=gpus()) == ("nccl", list(range(gpus())))
 
 
 def test_a_kill_during_save_leaves_the_old_checkpoint_and_no_rank(jobs):
