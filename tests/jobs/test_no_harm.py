@@ -158,6 +158,34 @@ def test_an_exception_from_a_signal_handler_is_never_swallowed(jobs):
     assert "reached the job" in jobs.run(jobs.forked(text, ranks=1)).stdout
 
 
+def test_an_exception_that_another_thread_sends_is_never_swallowed(jobs):
+    text = script("""
+    import ctypes
+    dist.init_process_group("gloo")
+    send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    main, kind = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(TimeoutError)
+    wire = sys.modules["_whyhang_probe.wire"]
+    # Under the probe's file name, so that it arrives with no frame of the job's below the guard.
+    wire.flatten = eval(compile("lambda _: [send(main, kind) for _ in range(9)]", wire.__file__, "eval"))
+    try:
+        dist.barrier()
+    except TimeoutError:
+        print("reached the job")
+    """)
+    assert "reached the job" in jobs.run(jobs.forked(text, ranks=1)).stdout
+
+
+@pytest.mark.versions
+def test_every_hook_takes_and_a_forked_child_has_one_thread(jobs):
+    text = script("""
+    train_step(torch.ones(4, 2))
+    if (child := os.fork()) == 0:
+        os._exit(len(os.listdir("/proc/self/task")))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+    """)
+    jobs.run(jobs.forked(text)).assert_healthy()  # a hook that missed would be a warning
+
+
 @pytest.mark.versions
 def test_calls_that_are_traced_refused_or_planned_to_time_out_raise_no_alarm(jobs):
     text = script("""

@@ -147,14 +147,18 @@ def test_no_value_in_a_dump_raises(tmp_path_factory, key, junk):
 @pytest.mark.job
 def test_real_dumps_logs_and_run_folders_of_one_job_agree(jobs):
     text = script("""
+    import pickle
     group = dist.new_group(timeout=datetime.timedelta(seconds=1))
     dist.all_reduce(torch.ones(3), group=group)
+    dump = torch._C._distributed_c10d._dump_fr_trace
+    while not pickle.loads(dump())["entries"][-1]["retired"]:
+        time.sleep(0.01)  # gloo's thread does that after the wait has returned
     try:
         if rank == 0:
             dist.all_reduce(torch.ones(3), group=group)
     finally:
         with open(f"dumps/trace_{rank}", "wb") as file:
-            file.write(torch._C._distributed_c10d._dump_fr_trace())
+            file.write(dump())
         if rank == 1:
             signal.pause()
     """)
