@@ -3,12 +3,13 @@
 python -m benchmarks.merge_speed [RANKS] [RANKS_PER_NODE]
 """
 
+import io
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from tests.support.nodes import widened
+from tests.support.nodes import chained, widened
 from tests.support.snapshots import stalled
 from whyhang.diagnose.stall import assess
 from whyhang.diagnose.verdict import diagnose
@@ -27,13 +28,26 @@ for epoch in range(9):
         break
 dist.barrier()
 """
+RING = """
+dist.barrier()
+dist.recv([0] * 9, (rank - 1) % dist.get_world_size())
+"""
+FAULTS = {
+    "one rank stops early": (widened, EARLY_STOP),
+    "a ring of receives": (chained, RING),
+    "a chain of receives, behind a rank that has left": (
+        chained,
+        RING.replace("dist.recv", "rank and dist.recv"),
+    ),
+}
 
 
-def main(size=16384, per_node=8):
+def measure(fault, size, per_node):
+    grown, body = FAULTS[fault]
     with tempfile.TemporaryDirectory() as folder:
         board = Board(Path(folder))
         board.path.mkdir()
-        for number, view in enumerate(widened(stalled(EARLY_STOP), size, per_node)):
+        for number, view in enumerate(grown(stalled(body), size, per_node)):
             board.post_view(str(number), view)
         began = time.perf_counter()
         stored = sum(len(file.read_bytes()) for file in board.path.iterdir())
@@ -42,16 +56,20 @@ def main(size=16384, per_node=8):
         snapshot = merge(views, board.text_of).snapshot
         assert assess(snapshot, snapshot.worlds[0]).deadlocked_for
         (finding,) = diagnose(snapshot, snapshot.worlds[0])
-        Terminal(sys.stdout).show(finding)
+        Terminal(shown := io.StringIO()).show(finding)
         page = html.render(Report(ranks=size, outcome=None, findings=(finding,)))
-        print(
-            f"{size:,} ranks on {len(views):,} nodes, {stored / 1e6:.0f} MB of views, a page of "
-            f"{len(page) / 1e3:.0f} kB"
-        )
-        print(
-            f"reading the files {reading:.2f} s; merged and judged in "
-            f"{time.perf_counter() - began:.1f} s"
-        )
+    print(
+        f"{fault}, {size:,} ranks on {len(views):,} nodes: {finding.kind.value} in "
+        f"{time.perf_counter() - began:.2f} s; reading the {stored / 1e6:.0f} MB of views "
+        f"{reading:.2f} s; {len(shown.getvalue().splitlines())} lines, a page of "
+        f"{len(page) / 1e3:.0f} kB"
+    )
+
+
+def main(size=16384, per_node=8):
+    for fault in FAULTS:
+        for ranks in (size // 8, size):
+            measure(fault, ranks, per_node)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
 """whyhang itself never hangs: a stage that runs out or fails costs only what it would have added."""
 
+import cProfile
 import threading
 
 import pytest
 
 from tests.snapshots.test_nodes import HUNG
 from tests.support.jobs import LIMIT
-from tests.support.snapshots import findings
+from tests.support.nodes import chained
+from tests.support.snapshots import findings, stalled
 from whyhang.diagnose import causes, parting, verdict, waiting
 from whyhang.diagnose.stall import assess
+from whyhang.evidence.nodes.merging import merge
 from whyhang.source import budget
 from whyhang.watcher import diagnoses
 
@@ -71,3 +74,17 @@ def test_a_stage_that_counts_nothing_and_never_returns_is_left_behind(monkeypatc
         pending.collect(0.1)
     never.set()
     assert [finding.kind for finding in found] == [kind]
+
+
+@pytest.mark.parametrize(("first", "kind"), [("", "wait-cycle"), ("rank and ", "divergent-branch")])
+def test_the_work_on_a_chain_of_receives_grows_with_its_length(first, kind):
+    small = stalled(f"dist.barrier()\n{first}dist.recv([0], (rank - 1) % dist.get_world_size())")
+
+    def calls_made(size):
+        snapshot = merge(list(chained(small, size, 8)), str).snapshot
+        with cProfile.Profile() as profile:
+            (finding,) = findings(snapshot)
+        assert (finding.kind, finding.proven) == (kind, True)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_made(512) < 4.2 * calls_made(128)

@@ -48,3 +48,29 @@ def widened(snapshot, size, per_node):
         numbers = range(first, first + per_node)
         ranks = [replace(models[min(n, len(models) - 1)], number=n) for n in numbers]
         yield view_of(snapshot, ranks, node, key=replace(KEY, size=size))
+
+
+def chained(snapshot, size, per_node):
+    """Views of a larger world, in which each rank receives from the one before, as rank 1 does."""
+    (world,) = snapshot.worlds
+    everyone = tuple(range(size))
+
+    def link(number):
+        model, source = world.ranks[min(number, 1)], (number - 1) % size
+        lanes = {
+            lane: replace(lane, members=everyone, peer=source if lane.is_pairwise else lane.peer)
+            for lane in model.counts
+        }
+        events = tuple(
+            replace(e, call=replace(e.call, lane=lanes[e.call.lane], peer=lanes[e.call.lane].peer))
+            if e.call
+            else e
+            for e in model.events
+        )
+        counts = {lanes[lane]: count for lane, count in model.counts.items()}
+        return replace(model, number=number, events=events, counts=counts, size=size)
+
+    snapshot = replace(snapshot, worlds=(replace(world, size=size),))
+    for node, first in enumerate(range(0, size, per_node)):
+        ranks = map(link, range(first, first + per_node))
+        yield view_of(snapshot, ranks, node, key=replace(KEY, size=size))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,18 +85,26 @@ def _conflicts(members: Membership, pairing: Pairing, graph: WaitGraph) -> list[
     ]
     waits = [graph.waits[number] for number in roots]
     waits.sort(key=lambda wait: wait.event.time)
-    found = []
-    for wait in waits:
-        lane = wait.call.lane
-        if lane.carries is not Carries.COLLECTIVES:
-            # These have no history of their own, so the last call that the ranks shared will do.
-            shared = [each for each in pairing.lanes if set(each.members) >= set(lane.members)]
-            lane = min(shared, key=lambda each: (-len(each.members), each.index), default=lane)
-        counts = [members.ranks[n].counts.get(lane, 0) for n in lane.members if n in members.ranks]
-        found.append(
-            (lane, min(count for count in counts if count is not None) if any(counts) else 0)
-        )
-    return list(dict.fromkeys(found))[:_MOST_BEHAVIOURS]
+    widest = sorted(pairing.lanes, key=lambda each: (-len(each.members), each.index))
+    member_sets = {lane: frozenset(lane.members) for lane in widest}
+
+    @functools.cache
+    def shared_by(group: Lane) -> Lane | None:
+        return next((each for each in widest if member_sets[each].issuperset(group.members)), None)
+
+    def with_history(lane: Lane) -> Lane:
+        """Messages have none of their own, so the last call that the ranks shared will do."""
+        if lane.carries is Carries.COLLECTIVES:
+            return lane
+        return shared_by(Lane(lane.members, lane.index, lane.backend)) or lane
+
+    lanes = list(dict.fromkeys(with_history(wait.call.lane) for wait in waits))
+    return [(lane, _fewest_calls(members, lane)) for lane in lanes[:_MOST_BEHAVIOURS]]
+
+
+def _fewest_calls(members: Membership, lane: Lane) -> int:
+    counts = [members.ranks[n].counts.get(lane, 0) for n in lane.members if n in members.ranks]
+    return min(count for count in counts if count is not None) if any(counts) else 0
 
 
 class _Search:
