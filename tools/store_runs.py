@@ -44,9 +44,9 @@ def nodes(jobs):
     return jobs.folder / "runs"
 
 
-def store(name, folder):
+def store(path, folder):
     """Paths are replaced by others of the same length, which binary files need."""
-    with tarfile.open(STORED / f"{name}.tar.gz", "w:gz") as archive:
+    with tarfile.open(path, "w:gz") as archive:
         for file in sorted(each for each in folder.rglob("*") if each.is_file()):
             content = file.read_bytes()
             for own in sorted({sys.prefix, sys.base_prefix, str(ROOT)}, key=len, reverse=True):
@@ -56,13 +56,18 @@ def store(name, folder):
             archive.addfile(entry, io.BytesIO(content))
 
 
-if __name__ == "__main__":
+def isolate():
+    """Starts this program again with a network, a host name and a FOLDER of its own."""
     if not sys.argv[1:]:
         os.execvp("unshare", ["unshare", "--net", "--uts", "--mount", *sys.orig_argv, "inside"])
     subprocess.run("hostname node0 && ip link set lo up", shell=True, check=True)
     FOLDER.mkdir(exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", FOLDER], check=True)
+
+
+if __name__ == "__main__":
+    isolate()
     STORED.mkdir(parents=True)
     jobs = Jobs(FOLDER)
     for make in (ended, killed, nodes):
-        store(make.__name__, make(jobs))
+        store(STORED / f"{make.__name__}.tar.gz", make(jobs))

@@ -32,7 +32,7 @@ assert sum(tensors).item() == 4
     "join, with a rank that runs out early": """
 with model.join():
     for step in range(1 + 2 * rank):
-        time.sleep(2 * rank * (step > 0))
+        time.sleep(4 * (step == 1))
         train_step(torch.ones(4, 2))
 """,
     "gathers into one tensor, and empty calls of two types": """
