@@ -77,7 +77,7 @@ UNKNOWNS = {
     "does not work in full": lambda rank: with_process(rank, missed_hooks=("torch:x",)),
     "container": lambda rank: with_process(rank, is_identified=False),
     "thread in `feed`": lambda rank: beside(rank, Thread(2, OWN + IDLE, still=True)),
-    "thread in `run_forever`": lambda rank: beside(rank, Thread(2, LOOP, still=True)),
+    "thread in `run_forever` (asyncio/base_events.py)": lambda rank: beside(rank, Thread(2, LOOP, still=True)),
     "in `feed` of rank 1": lambda rank: beside(rank, parked(OWN + RESULT + IDLE)),
     "a timer": lambda rank: beside(rank, Thread(2, IDLE, timer=True)),
     "debugger": lambda rank: with_thread(rank, stack=OWN + PDB),

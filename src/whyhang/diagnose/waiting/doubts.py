@@ -92,4 +92,4 @@ def _named(thread: Thread) -> str:
     frame = user_frame(thread.stack) or started
     if thread.is_main or thread.timer or frame is None:
         return "the main thread" if thread.is_main else "a timer" if thread.timer else "a thread"
-    return f"the thread in `{frame.function}`"
+    return f"the thread in `{frame.function}`" + (f" ({frame.library})" if frame.library else "")

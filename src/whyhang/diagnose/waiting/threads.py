@@ -25,12 +25,14 @@ _COMPUTES_ON_THE_HOST = (
 _MAY_BE_THE_DRIVER = (Activity.RUNNING, Activity.LOCK, Activity.CHANNEL, Activity.UNKNOWN)
 _RESTLESS = 3  # a thread that runs Python blocks whenever the probe's takes the GIL
 _DEBUGGERS = ("bdb.py", "pdb.py", "debugpy/", "pydevd", "_pydevd", "ipdb/", "pudb/")
-# Threads that only log, report or carry data, and never run the job's own code.
+# Threads that only log, report, supervise or carry data, and never run the job's own code.
 _HOUSEKEEPING = (
     "tqdm/", "tensorboard/", "tensorboardX/", "wandb/", "mlflow/", "comet_ml/", "neptune/",
     "clearml/", "sentry_sdk/", "rich/", "logging/", "ipykernel/", "IPython/", "whyhang/host/",
     "multiprocessing/queues.py", "multiprocessing/resource_sharer.py",
     "torch/utils/data/_utils/pin_memory.py", "torch/_inductor/compile_worker/",
+    "lightning/fabric/strategies/launchers/", "lightning_fabric/strategies/launchers/",
+    "transformers/trainer_utils.py", "huggingface_hub/",
 )  # fmt: skip
 
 
