@@ -4,6 +4,9 @@ TORCH ?= torch==2.13.0
 CUDA_TORCH ?= torch==2.14.1
 VIRTUAL_GPU ?= ../shared/virtual-gpu/virtual-gpu
 BIN := .venv/bin
+# Compiling all of torch takes minutes, and little of it is ever imported.
+INSTALL := install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-vgpu test-gpu wheels test-cluster test-versions test-installs \
 	stress bench lint docs accuracy
@@ -12,10 +15,10 @@ demo: .venv/has-whyhang
 	$(BIN)/whyhang demo
 
 test: .venv/has-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-all: .venv/has-test
-	$(BIN)/pytest -q -m "slow or not slow"
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "slow or not slow"
 
 test-vgpu: .venv-cuda/has-test
 	$(VIRTUAL_GPU) --python .venv-cuda/bin/python .venv-cuda/bin/pytest -q -m gpu tests/gpu
@@ -59,14 +62,14 @@ accuracy: .venv/has-test
 
 .venv/has-whyhang: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q '$(TORCH)' -e .
+	$(BIN)/pip $(INSTALL) '$(TORCH)' -e .
 	touch $@
 
 .venv/has-test .venv/has-lint: .venv/has-%: .venv/has-whyhang
-	$(BIN)/pip install -q '$(TORCH)' -e '.[$*]'
+	$(BIN)/pip $(INSTALL) '$(TORCH)' -e '.[$*]'
 	touch $@
 
 .venv-cuda/has-test: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install -q '$(CUDA_TORCH)' -e '.[examples,test-gpu]'
+	.venv-cuda/bin/pip $(INSTALL) '$(CUDA_TORCH)' -e '.[examples,test-gpu]'
 	touch $@

@@ -16,6 +16,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all jobs on the CPU, one at a time, while another runs the rest."""
+    for item in items:
+        if item.get_closest_marker("job") and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("jobs"))
+
+
 def pytest_runtest_setup(item):
     """The long sets run only when they are asked for by their mark."""
     for mark, reason in ON_REQUEST.items():

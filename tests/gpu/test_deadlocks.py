@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.support import needs_gpus, script
-from tests.support.jobs import marked_line
+from tests.support.jobs import LIMIT, Jobs, marked_line, slug
 from tests.support.jobs import script as plain_script
 from tools import cause_pages
 
@@ -114,17 +114,32 @@ with model.join():
 NO_RECORDER = {"TORCH_FR_BUFFER_SIZE": "0", "TORCH_NCCL_TRACE_BUFFER_SIZE": "0"}
 
 
-def check(jobs, name):
+def check(result, name):
     kind, culprits, body = FAULTS[name]
-    text = script(body)
-    result = jobs.run(jobs.forked(text))
-    assert result.verdict == (kind, culprits, marked_line(text)), result.stderr
-    assert (result.error["proven"], result.error["blame"]) == (True, "code"), result.stderr
+    own = [e for e in result.errors if e["cause"] and e["cause"]["file"] == f"{slug(name)}.py"]
+    found = [(e["kind"], e["culprits"], e["cause"]["line"], e["proven"], e["blame"]) for e in own]
+    assert found == [(kind, culprits, marked_line(script(body)), True, "code")], result.stderr
 
 
+def run(jobs, names):
+    texts = {name: script(FAULTS[name][-1]) for name in names}
+    return jobs.run(jobs.one_after_another(texts), limit=LIMIT + 30 * len(names))
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """A CUDA build takes longer to import than most of these jobs take to be ended."""
+    jobs = Jobs(tmp_path_factory.mktemp("sweep"))
+    try:
+        return run(jobs, FAULTS)
+    finally:
+        jobs.clean_up()
+
+
+@pytest.mark.xdist_group("sweep")
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_deadlock_is_proven_and_its_line_named(jobs, name):
-    check(jobs, name)
+def test_a_deadlock_is_proven_and_its_line_named(sweep, name):
+    check(sweep, name)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +147,8 @@ def test_a_deadlock_is_proven_and_its_line_named(jobs, name):
 )
 def test_the_verdict_does_not_rest_on_the_recorder_or_the_watchdog(jobs, settings):
     jobs.env |= settings
-    check(jobs, "the host is steps past the parting")
+    name = "the host is steps past the parting"
+    check(run(jobs, [name]), name)
 
 
 def test_ranks_that_all_use_the_first_gpu_are_told_so(jobs):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gpu.support import IS_VIRTUAL, needs_gpus, script
+from tests.support.jobs import LIMIT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.job]
 
@@ -57,9 +58,11 @@ dist.barrier()
 }
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_it_is_left_alone(jobs, name):
-    jobs.run(jobs.forked(script(JOBS[name]))).assert_healthy()
+def test_each_is_left_alone(jobs):
+    texts = {name: script(body) + "print('done', flush=True)" for name, body in JOBS.items()}
+    result = jobs.run(jobs.one_after_another(texts), limit=2 * LIMIT)
+    result.assert_healthy()
+    assert result.stdout.count("done") == 2 * len(JOBS)
 
 
 def test_a_gpu_that_works_through_its_queue_makes_progress(jobs):

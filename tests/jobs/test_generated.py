@@ -10,7 +10,7 @@ from benchmarks.programs import generate
 
 @pytest.mark.job
 @pytest.mark.parametrize(
-    "seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (7, 12))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 7, 12))]
 )
 def test_a_generated_fault_is_named_and_its_twin_left_alone(seed):
     miss, alarm = score(generate(seed))

@@ -151,6 +151,7 @@ def test_a_native_lock_that_keeps_the_gil_is_released(jobs):
     assert not result.error["proven"]
 
 
+@pytest.mark.slow
 def test_ranks_forked_after_openmp_are_spawned(jobs):
     body = """
     import multiprocessing

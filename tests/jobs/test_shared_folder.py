@@ -121,6 +121,7 @@ def test_sigterm_to_all_nodes_leaves_one_verdict(jobs):
     assert first.report["outcome"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_job_that_winds_up_in_good_order_on_sigterm_has_its_verdict_withdrawn(jobs):
     text = script("""
     told = []

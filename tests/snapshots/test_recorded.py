@@ -1,12 +1,10 @@
 """Silences of real jobs on the virtual GPU, as `tools/record_nccl.py` has kept them."""
 
-import re
-
 import pytest
 
 from tests.gpu.test_deadlocks import FAULTS
 from tests.gpu.test_healthy import JOBS
-from tests.support.jobs import ROOT, marked_line
+from tests.support.jobs import ROOT, marked_line, slug
 from tests.support.snapshots import findings
 from tests.units.test_stored_runs import unpack
 from whyhang.diagnose.stall import assess
@@ -18,7 +16,7 @@ RECORDED = ROOT / "tests" / "recorded"
 
 
 def file_name(name):
-    return re.sub(r"\W+", "-", name.lower()) + ".tar.gz"
+    return f"{slug(name)}.tar.gz"
 
 
 def recorded(name, folder):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -61,6 +62,10 @@ def script(body):
     """The body with the usual imports and, unless it makes its own group, a model to train."""
     body = textwrap.dedent(body)
     return "\n".join((IMPORTS, "" if "init_process_group" in body else SET_UP, body))
+
+
+def slug(name):
+    return re.sub(r"\W+", "-", name.lower())
 
 
 def marked_line(text, mark="# cause"):
@@ -129,7 +134,7 @@ class Jobs:
 
     def one_after_another(self, texts, ranks=2):
         """Several jobs for the price of one import of torch."""
-        names = [self.write(text, f"{name}.py") for name, text in texts.items()]
+        names = [self.write(text, f"{slug(name)}.py") for name, text in texts.items()]
         return [PYTHON, LAUNCH, str(ranks), *names]
 
     def torchrun(self, text, ranks=2, *flags):
@@ -179,12 +184,12 @@ class Jobs:
             cwd=self.folder, env=self.environment(), text=True, start_new_session=True, **options,
         )  # fmt: skip
 
-    def finish(self, process, stdin=None):
-        stdout, stderr = process.communicate(stdin, timeout=LIMIT)
+    def finish(self, process, stdin=None, limit=LIMIT):
+        stdout, stderr = process.communicate(stdin, timeout=limit)
         return Result(process.returncode, stdout, stderr, self.report())
 
-    def run(self, command, *flags, **options):
-        result = self.finish(self.start(command, *flags, **options))
+    def run(self, command, *flags, limit=LIMIT, **options):
+        result = self.finish(self.start(command, *flags, **options), limit=limit)
         assert "bug of its own" not in result.stderr
         assert not self.processes(), "processes were left behind"
         return result

@@ -46,6 +46,7 @@ def test_custom_operator_under_torchrun(jobs):
     assert_learns(jobs.run(jobs.torchrun((FOLDER / "custom_operator.py").read_text(), 2)), 2)
 
 
+@pytest.mark.slow
 def test_segmentation_resumes_after_a_kill_to_the_same_weights(jobs):
     assert_learns(jobs.run(command("segmentation", 2, "--out=unbroken")), 2)
     again = command("segmentation", 2, "--out=broken")
@@ -63,5 +64,6 @@ def test_segmentation_resumes_after_a_kill_to_the_same_weights(jobs):
         torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_the_notebook_learns_features_in_a_real_kernel(jobs):
     assert_notebook_learns(jobs)

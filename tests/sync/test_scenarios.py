@@ -8,7 +8,10 @@ from tests.sync.world import World
 pytestmark = pytest.mark.job
 
 
-@pytest.fixture(scope="module", params=[1, 2, pytest.param(3, marks=pytest.mark.versions), 4])
+SIZES = [1, 2, pytest.param(3, marks=pytest.mark.versions), pytest.param(4, marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module", params=SIZES)
 def world(request, tmp_path_factory):
     return World(tmp_path_factory.mktemp("ranks"), request.param, "gloo")
 
