@@ -93,9 +93,15 @@ class Reader:
             _pieces(args[tensors], None if splits is None else args[splits], members)
             for tensors, splits in zip((self.own, self.agreed), self._splits, strict=True)
         )
-        outgoing = sum(hash((me, peer, size)) for peer, size in enumerate(sent))
-        incoming = sum(hash((peer, me, size)) for peer, size in enumerate(received))
-        return (outgoing - incoming) % layout.BALANCE_MODULUS
+        return balance(me, sent, received)
+
+
+def balance(me: int, sent: list[int], received: list[int]) -> int:
+    """Over all members, these add up to nothing if each expects what the others send it."""
+    # Cubed, since a tuple's hash is almost linear: too much here would cancel too little there.
+    outgoing = sum([hash((me, peer, size)) ** 3 for peer, size in enumerate(sent)])
+    incoming = sum([hash((peer, me, size)) ** 3 for peer, size in enumerate(received)])
+    return (outgoing - incoming) % layout.BALANCE_MODULUS
 
 
 def flatten(tensors: Any) -> list[Any]:
