@@ -1,6 +1,6 @@
 """Records jobs of `tests/gpu` while they stand still, for tests that need no GPU to replay them.
 
-virtual-gpu python -m tools.record_nccl
+virtual-gpu python -m tools.record_nccl [NAME...]
 
 Each archive has the ranks' journals, and a node's view, which adds their threads and streams.
 Run it as root, as `store_runs`.
@@ -62,9 +62,10 @@ def keep(observer, world):
 if __name__ == "__main__":
     isolate()
     RECORDED.mkdir(exist_ok=True)
-    for name, body in ({name: fault[-1] for name, fault in FAULTS.items()} | JOBS).items():
+    bodies = {name: fault[-1] for name, fault in FAULTS.items()} | JOBS
+    for name in sys.argv[1:] or bodies:
         jobs = Jobs(FOLDER)
-        jobs.run(jobs.forked(script(body)), whyhang=RECORDING)
+        jobs.run(jobs.forked(script(bodies[name])), whyhang=RECORDING)
         store(RECORDED / file_name(name), TAKEN)
         shutil.rmtree(TAKEN)
         shutil.rmtree(jobs.out)

@@ -28,6 +28,14 @@ dist.all_reduce(ones(1 + rank * 4_000_000))  # cause
 for step in range(3000):
     train_step(torch.ones(4, 2, device=device))
 """),
+    "splits that differ, and add up alike": ("collective-mismatch", [0, 1], """
+dist.all_to_all_single(ones(4), ones(4), [2, 2], [2, 2])
+dist.all_to_all_single(ones(4), ones(4), [2, 2], [2 - rank, 2 + rank])  # cause
+"""),
+    "coalesced tensors in another order": ("collective-mismatch", [0, 1], """
+tensors = [ones(3), ones(2_000_000)]
+dist.all_reduce_coalesced(tensors[::-1] if rank else tensors)  # cause
+"""),
     "unused parameters": ("unused-parameters", [0], """
 class Net(nn.Module):
     def __init__(self):

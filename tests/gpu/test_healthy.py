@@ -45,6 +45,12 @@ dist.all_reduce(ones(0).to(torch.int64 if rank else torch.float32))
 time.sleep(4 * rank)
 dist.barrier()
 """,
+    "uneven gathers and splits, behind a slow kernel": """
+spin_on_device(3 * rank)
+dist.all_gather([ones(2), ones(5)], ones(2 + 3 * rank))
+dist.all_to_all_single(ones(1 + 6 * rank), ones(4), [[1, 0], [3, 4]][rank], [1 - rank, 3 + rank])
+dist.all_reduce_coalesced([ones(3), ones(9)])
+""",
     "a restart in the process, after a call that the peer never made": """
 if rank == 0:
     synchronize()

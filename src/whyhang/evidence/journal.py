@@ -178,11 +178,13 @@ class Journal:
             return replace(event, batch=record.detail)
         match self._notes.get(record.detail):
             case notes.FormNote() as form if record.lane in membership.lanes:
+                lane = membership.lanes[record.lane]
+                tag, pieces = (record.tag, 0) if lane.is_pairwise else (0, record.tag)
                 call = Call(
-                    membership.lanes[record.lane], record.position, form.op, record.elements,
-                    form.dtype, record.size, form.reduce_op, record.peer, record.tag, form.device,
-                    record.digest, "", record.stream, bool(flags & layout.ON_STREAM), record.batch,
-                    bool(flags & layout.CONNECTS), bool(flags & layout.DROPPED),
+                    lane, record.position, form.op, record.elements, form.dtype, record.size,
+                    form.reduce_op, record.peer, tag, form.device, record.digest, "", record.stream,
+                    bool(flags & layout.ON_STREAM), record.batch, bool(flags & layout.CONNECTS),
+                    bool(flags & layout.DROPPED), pieces,
                 )  # fmt: skip
                 return replace(event, call=call)
             case notes.UnusedNote() as note:

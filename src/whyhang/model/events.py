@@ -68,6 +68,7 @@ class Call(Struct, frozen=True):
     batch: int = 0  # the serial of the first of the calls that start together, if that is another
     connects: bool = False  # its communicator is built inside it
     is_dropped: bool = False  # it is empty, and leaves its position to the next call
+    pieces: int = 0  # a checksum of the sizes of its tensors, where NCCL moves them one by one
 
 
 class StreamWait(Struct, frozen=True, array_like=True):

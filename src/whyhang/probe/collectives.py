@@ -64,6 +64,7 @@ class Collectives:
             kind = (reader, device, own[0].dtype, reader.reduce_op(args), peer, batch is not None)
             elements = own[0].numel() if len(own) == 1 else sum([each.numel() for each in own])
             size = reader.size(args, own, len(group.members), group.me)
+            pieces = reader.pieces(args, own) if device.type == "cuda" else 0
         if reader.device_ids is not None:
             kind += (bool(args[reader.device_ids]),)
         route = group.routes.get(kind) or self._route(process_group, group, kind)
@@ -90,7 +91,7 @@ class Collectives:
             checksum = 0 if is_empty else route.checksum
             lane.calls += 1
             lane.digest = hash((lane.digest, checksum, agreed, peer)) & 0xFFFFFFFF
-        tag = 0 if reader.tag is None else args[reader.tag] & 0x7FFFFFFF
+        tag = pieces * route.is_on_gpu if reader.tag is None else args[reader.tag] & 0x7FFFFFFF
         thread, stack = self._backwards.caller() or (get_native_id(), journal.stack())
         stream, first = ticket.stream, batch[0].serial if batch else 0
         call = (lane.id, position, lane.digest, elements, size, peer, tag)

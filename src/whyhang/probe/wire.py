@@ -90,10 +90,18 @@ class Reader:
         if self.name != "all_to_all":
             return sum(map(_bytes, flatten(args[self.agreed])))
         sent, received = (
-            _pieces(args[tensors], None if splits is None else args[splits], members)
+            _exchanged(args[tensors], None if splits is None else args[splits], members)
             for tensors, splits in zip((self.own, self.agreed), self._splits, strict=True)
         )
         return balance(me, sent, received)
+
+    def pieces(self, args: tuple[Any, ...], own: list[Any]) -> int:
+        """A checksum of the tensors' sizes, if they are unequal: NCCL moves those one by one."""
+        tensors = own if self.agreed is None else flatten(args[self.agreed])
+        if len(tensors) == 1 or self.name == "all_to_all":
+            return 0
+        sizes = tuple(filter(None, map(_bytes, tensors)))
+        return hash(sizes) & 0x7FFFFFFF if len(set(sizes)) > 1 else 0
 
 
 def balance(me: int, sent: list[int], received: list[int]) -> int:
@@ -116,7 +124,7 @@ def _bytes(tensor: Any) -> int:
     return int(tensor.numel() * tensor.element_size())
 
 
-def _pieces(tensors: Any, splits: list[int] | None, members: int) -> list[int]:
+def _exchanged(tensors: Any, splits: list[int] | None, members: int) -> list[int]:
     """The bytes that an all-to-all exchanges with each member."""
     if splits is None:
         return [_bytes(tensor) for tensor in tensors]

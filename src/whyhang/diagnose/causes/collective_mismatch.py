@@ -42,6 +42,7 @@ _FIXES = {
         "exchange the sizes first, so that what each rank expects from another is what that one "
         "sends"
     ),
+    "order of sizes": "list the tensors in the same order, and with the same sizes, on every rank",
     "size": "pass tensors of one size on every rank. If the sizes have to differ, pad them to the "
     "largest, or use `dist.all_gather_object`, which takes any",
 }
@@ -66,6 +67,11 @@ def find(case: Case) -> Finding | None:
     if aspect == "splits":
         summary = (
             f"the split sizes that {words.ranks(calls)} passed to all_to_all do not fit each other"
+        )
+    elif aspect == "order of sizes":
+        summary = (
+            f"the tensors that {words.ranks(groups[0])} passed to {calls[groups[0][0]].op} have "
+            f"other sizes than those of {words.ranks(groups[-1])}, though the total is the same"
         )
     subject, trail = _origin(case, odd, aspect)
     fix = _SORT if trail and trail.origin is Origin.SET_ORDER else _FIXES[aspect]
@@ -170,7 +176,9 @@ def _aspect(slot: Slot) -> str:
     ):
         if len({getattr(call, field) for call in calls}) > 1:
             return aspect
-    return "splits" if any(call.op == "all_to_all" for call in calls) else "size"
+    if any(call.op == "all_to_all" for call in calls):
+        return "splits"
+    return "size" if len({call.size for call in calls}) > 1 else "order of sizes"
 
 
 def _forgotten(slot: Slot) -> Finding:

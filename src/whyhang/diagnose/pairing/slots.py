@@ -47,7 +47,7 @@ def wire(call: Call) -> tuple[object, ...]:
     if call.op == "all_to_all":
         return (call.op,)
     arithmetic = (call.dtype, call.reduce_op) if call.op in REDUCTIONS and call.elements else ()
-    return call.op, call.size, call.peer, *arithmetic
+    return call.op, call.size, call.peer, call.pieces, *arithmetic
 
 
 def has_reached(rank: Rank | None, lane: Lane, position: int) -> bool:

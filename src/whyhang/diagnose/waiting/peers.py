@@ -169,7 +169,7 @@ def _form(call: Call, is_queued: bool) -> object:
     """NCCL completes reductions that differ only in their arithmetic, with wrong numbers."""
     if call.lane.carries is Carries.CREATION:
         return ()
-    return wire(call)[:3] if is_queued else wire(call)
+    return wire(call)[:4] if is_queued else wire(call)
 
 
 def _opposite(lane: Lane, peer: int) -> Lane:
