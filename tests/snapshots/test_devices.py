@@ -77,6 +77,13 @@ def test_a_fault_in_the_code_is_proven_and_never_blamed_on_the_machine(name, opt
     assert verdict(standing(*ranks, **options)) == expected
 
 
+def test_a_batched_message_against_a_single_one_gets_a_fix_that_says_so():
+    batched = Step("batch", parts=(send(1, LARGE),))
+    (finding,) = findings(standing([batched, READ], [recv(0, LARGE), READ]))
+    assert (finding.kind, finding.proven) == ("wait-cycle", True)
+    assert "at both ends, or at neither" in finding.fix
+
+
 def test_a_first_call_holds_its_host_until_every_member_comes():
     assert verdict(standing([SECOND, FIRST], [FIRST, SECOND], is_warm=False)) == CYCLE
 

@@ -81,7 +81,7 @@ def find(case: Case) -> Finding | None:
         groups,
         summary,
         fix,
-        f"the {aspect} differs",
+        "the splits differ" if aspect == "splits" else f"the {aspect} differs",
         describe.why(case, subject, trail),
     )
 

@@ -17,6 +17,7 @@ from whyhang.diagnose.phrases import describe
 from whyhang.diagnose.waiting.graph import Wait
 from whyhang.model import words
 from whyhang.model.code import passes_through
+from whyhang.model.events import OWN_CHANNEL
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
 from whyhang.source.locate import locate
@@ -51,7 +52,7 @@ def find(case: Case) -> Finding | None:
         culprits=tuple(cycle),
         cause=spans[0],
         summary=f"{words.ranks(cycle)} wait for each other in {words.listed(ops)}",
-        fix=_IN_SYNC if any(map(_is_meeting, waits)) else _fix(ops, {w.call.tag for w in waits}),
+        fix=_fix(waits),
         evidence=Evidence(
             excerpts=tuple(
                 excerpt
@@ -86,7 +87,7 @@ def _across_groups(case: Case) -> Finding | None:
         summary=(
             f"{words.ranks(case.waits)} all wait in {wait.call.op}, probably in different groups"
         ),
-        fix=_fix([wait.call.op], set()),
+        fix=_fix([wait]),
         evidence=Evidence(describe.excerpt(case, span, "names a group"), describe.table(case)),
     )
 
@@ -105,13 +106,22 @@ def _group(case: Case, number: int) -> str:
     return f" in group {made} of {words.ranks(lane.members)}"
 
 
-def _fix(ops: list[str], tags: set[int]) -> str:
-    if ops == ["recv", "send"] and len(tags) > 1:
+def _fix(waits: list[Wait]) -> str:
+    calls = [wait.call for wait in waits]
+    ops = {call.op for call in calls}
+    if any(map(_is_meeting, waits)):
+        return _IN_SYNC
+    if ops == {"send", "recv"} and len({call.lane.channel == OWN_CHANNEL for call in calls}) > 1:
+        return (
+            "on NCCL, a message in `batch_isend_irecv` does not meet one outside it: use it at "
+            "both ends, or at neither"
+        )
+    if ops == {"send", "recv"} and len({call.tag for call in calls}) > 1:
         return (
             "a send meets only a recv with the same tag: use the same tags, in the same order, "
             "at both ends"
         )
-    if set(ops) <= {"send", "recv"}:
+    if ops <= {"send", "recv"}:
         return (
             "a blocking send or recv returns only when its peer makes the matching call. Start "
             "both before waiting for either:\n"
