@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import shutil
 import signal
@@ -247,6 +248,22 @@ def test_ranks_started_by_mpirun_are_watched(jobs):
     inside = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *WHYHANG]
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", *jobs.plain(text)]
     assert jobs.run(mpirun, whyhang=inside).verdict == ("divergent-branch", [0], marked_line(text))
+
+
+@pytest.mark.slow
+def test_a_machine_whose_name_does_not_resolve_is_named_and_the_fix_works(jobs):
+    unshare = ["unshare", "--net", "--uts"]
+    if not shutil.which("ip") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make namespaces")
+    set_up = 'ip link set lo up && hostname nameless.invalid && exec "$@"'
+    inside = [*unshare, "sh", "-c", set_up, "sh", *WHYHANG]
+    text = script("dist.barrier()")
+    result = jobs.run(jobs.torchrun(text, 2, "--standalone"), "--timeout=5", whyhang=inside)
+    assert (result.error["kind"], result.error["blame"]) == ("rendezvous", "launch")
+    assert "nameless.invalid does not resolve" in result.error["summary"]
+    (flag,) = re.findall(r"`(--\S+)`", result.error["fix"])
+    shutil.rmtree(jobs.out)
+    jobs.run(jobs.torchrun(text, 2, "--standalone", flag), whyhang=inside).assert_healthy()
 
 
 def test_reductions_in_another_order_are_an_error_though_the_job_finishes(jobs):

@@ -97,6 +97,7 @@ class Host(Struct, frozen=True):
     driver: str = ""  # NVIDIA's
     loopback_names: tuple[str, ...] = ()  # of its own name and the master's, those that lead there
     taken_ports: tuple[int, ...] = ()  # on which processes outside the job listen
+    is_unnamed: bool = False  # its own name does not resolve
 
 
 class World(Struct, frozen=True):

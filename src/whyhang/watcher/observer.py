@@ -210,6 +210,7 @@ class Observer:
             self._host,
             loopback_names=network.leading_to_loopback(names) if masters else (),
             taken_ports=network.taken_ports(ports, own) if ports else (),
+            is_unnamed=bool(masters) and network.resolve(self._host.name) is None,
         )
 
 

@@ -5,6 +5,7 @@
 | The port is in use | The process that should listen failed, and one outside the job holds it |
 | A firewall, or a wrong address | A connection to the master never opens |
 | A name resolves to loopback | On several nodes, the master's name or a node's own is 127.x |
+| The machine's name does not resolve | torchrun waits, though it is the only node |
 | No `srun` | A Slurm job with several tasks or nodes, outside any step |
 | A stray `NODE_RANK` | It is above 0, and nobody has started rank 0 |
 """
@@ -122,6 +123,27 @@ def _loopback_name(case: Case, process: Process) -> _Fault | None:
     return None
 
 
+def _unknown_name(case: Case, process: Process) -> _Fault | None:
+    """Unless it is given a master's port, torchrun connects to itself by the machine's name."""
+    is_alone = not case.ranks and process.settings.get("--nnodes", "1") in ("1", "1:1")
+    is_unnamed = any(host.is_unnamed for host in case.snapshot.hosts if host.name == process.host)
+    if not (is_alone and is_unnamed and _connects_by_name(process)):
+        return None
+    return (
+        f"torchrun cannot connect to itself, since the name {process.host} does not resolve",
+        f"give torchrun `--local-addr=127.0.0.1`; for good, add `127.0.0.1 {process.host}` to "
+        "/etc/hosts",
+    )
+
+
+def _connects_by_name(process: Process) -> bool:
+    thread = process.main_thread
+    stack = process.fatal.stack if process.fatal else thread.stack if thread else ()
+    file = "torch/distributed/elastic/rendezvous/dynamic_rendezvous.py"
+    waits_for_nodes = passes_through(stack, file, "run")
+    return passes_through(stack, file) and not waits_for_nodes
+
+
 def _no_srun(case: Case, process: Process) -> _Fault | None:
     settings = process.settings
     if "SLURM_JOB_ID" not in settings or "SLURM_STEP_ID" in settings or case.snapshot.hosts[1:]:
@@ -152,5 +174,5 @@ def _stray_node_rank(case: Case, process: Process) -> _Fault | None:
 
 
 _CHECKS: tuple[Callable[[Case, Process], _Fault | None], ...] = (
-    _port_in_use, _never_opens, _loopback_name, _no_srun, _stray_node_rank,
+    _port_in_use, _never_opens, _loopback_name, _unknown_name, _no_srun, _stray_node_rank,
 )  # fmt: skip
