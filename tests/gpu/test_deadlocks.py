@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.support import needs_gpus, script
-from tests.support.jobs import LIMIT, Jobs, marked_line, slug
+from tests.support.jobs import LIMIT, Jobs, marked_line, slug, torch_release
 from tests.support.jobs import script as plain_script
 from tools import cause_pages
 
@@ -157,6 +157,16 @@ def test_the_verdict_does_not_rest_on_the_recorder_or_the_watchdog(jobs, setting
     jobs.env |= settings
     name = "the host is steps past the parting"
     check(run(jobs, [name]), name)
+
+
+def test_a_barrier_is_followed_on_the_newer_backend_which_holds_the_host_only_in_its_wait(jobs):
+    if torch_release() < (2, 14):
+        pytest.skip("needs ProcessGroupNCCL2")
+    jobs.env["TORCH_DIST_USE_NCCL2"] = "1"
+    names = ["uneven inputs", "groups in opposite order on one stream"]
+    result = run(jobs, names)
+    for name in names:
+        check(result, name)
 
 
 def test_ranks_that_all_use_the_first_gpu_are_told_so(jobs):

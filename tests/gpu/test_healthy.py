@@ -3,7 +3,7 @@
 import pytest
 
 from tests.gpu.support import IS_VIRTUAL, needs_gpus, script
-from tests.support.jobs import LIMIT
+from tests.support.jobs import LIMIT, torch_release
 
 pytestmark = [pytest.mark.gpu, pytest.mark.job]
 
@@ -101,6 +101,8 @@ def test_groups_that_are_split_off_and_shrunk_are_followed(jobs):
 
 
 def test_ranks_with_two_gpus_each_may_use_them_in_either_order(jobs):
+    if torch_release() >= (2, 15):
+        pytest.skip("ProcessGroupNCCL2 refuses a second GPU")
     needs_gpus(4)
     text = script("""
     dist.init_process_group("nccl")

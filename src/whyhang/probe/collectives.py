@@ -28,6 +28,7 @@ class Collectives:
         self._journal, self._groups, self._streams = journal, groups, streams
         self._waits, self._backwards = waits, backwards
         self._meta = torch._C.DispatchKey.Meta
+        self._waits_on_the_host = False
 
     def register_kernels(self, guard: Guard) -> list[str]:
         """Returns the operators that this release has."""
@@ -119,6 +120,7 @@ class Collectives:
         reader, device, dtype, reduce_op, peer, is_batched, *names_device = kind
         op, name = reader.name, str(dtype).removeprefix("torch.")
         backend = backends.of(process_group, device, group.recorded_as)
+        self._waits_on_the_host = backends.waits_on_the_host()
         if backend.unknown:
             self._journal.note_feature(layout.BACKEND + backend.unknown)
         is_on_gpu = backend.name == "nccl" and device.type == "cuda"
@@ -144,12 +146,16 @@ class Collectives:
         elif self._waits.batch is not None and not ticket.lane.blocks_host:
             self._waits.add_to_batch(ticket)
         elif ticket.is_async or ticket.lane.blocks_host or not backends.RUNS_ON_CALLERS_STREAM:
-            self._waits.issued(
-                ticket, self._unbox_work(result[-1] if type(result) is tuple else result)
-            )
+            self._waits.issued(ticket, self._work_in(result))
             self._backwards.issued(ticket)
         else:
             self._waits.queued([ticket])
+            if ticket.op == "barrier" or self._waits_on_the_host:
+                # ProcessGroupNCCL2 holds the host in the wait for this, and not in the call.
+                self._waits.expect(self._work_in(result), ticket)
+
+    def _work_in(self, result: Any) -> Any:
+        return self._unbox_work(result[-1] if type(result) is tuple else result)
 
     def _fail(self, ticket: Ticket | None, error: BaseException) -> None:
         if is_the_jobs(error):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from . import layout
+from . import backends, layout
 from .groups import Group, Groups
 from .hooks import Arguments, Keywords
 from .journal import Journal
@@ -83,14 +83,19 @@ class Lifetimes:
             return Begun(group=groups.announce(list(range(given["group_size"])), impatient))
         group = groups.announce(members, impatient) if groups.place.rank in members else None
         world = self._group()
-        if world and self._splits_eagerly() and (group is None or "nccl" in backend):
+        if (
+            world
+            and self._splits_eagerly(given["backend"])
+            and (group is None or "nccl" in backend)
+        ):
             return Begun(self._meet(world, "split", "new_group", impatient), group)
         return Begun(self._meet(group, "store", "new_group", impatient) if group else 0, group)
 
-    def _splits_eagerly(self) -> bool:
+    def _splits_eagerly(self, backend: object) -> bool:
         """Then every rank of the world takes part in making a group, member or not."""
         world = self._c10d.GroupMember.WORLD
-        return bool(world.bound_device_id) and self._c10d._get_split_source(world) is not None
+        asked = (world, backend) if backends.RELEASE >= (2, 15) else (world,)
+        return bool(world.bound_device_id) and self._c10d._get_split_source(*asked) is not None
 
     def _meet(self, group: Group, backend: str, op: str, impatient: bool) -> int:
         journal, key = self._journal, (backend, "creation", -1, 0)

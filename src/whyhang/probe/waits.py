@@ -69,6 +69,10 @@ class Waits:
             self._streams.mark(last.stream, layout.after(last.serial))
         self._set(tickets, layout.AWAITED)
 
+    def expect(self, work: Any, ticket: Ticket) -> None:
+        if work is not None:
+            self._remember(_address(work), (ticket,))
+
     def _remember(self, address: int, tickets: Tickets) -> None:
         if len(self._unwaited) >= _MOST_UNWAITED:
             self._unwaited = dict(list(self._unwaited.items())[_MOST_UNWAITED // 2 :])
