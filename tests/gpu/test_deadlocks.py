@@ -112,6 +112,11 @@ if rank == 0:  # cause
     alone = dist.split_group(split_ranks=[[0]])
 dist.barrier()
 """),
+    "a group that its members name apart": ("divergent-branch", [0], """
+if rank == 0:  # cause
+    alone = dist.new_group([0])
+dist.all_reduce(ones(), group=dist.new_group([0, 1]))
+"""),
     "a metric inside join": ("join-misuse", [1], """
 with model.join():
     for step in range(1 + rank):
@@ -163,10 +168,16 @@ def test_a_barrier_is_followed_on_the_newer_backend_which_holds_the_host_only_in
     if torch_release() < (2, 14):
         pytest.skip("needs ProcessGroupNCCL2")
     jobs.env["TORCH_DIST_USE_NCCL2"] = "1"
-    names = ["uneven inputs", "groups in opposite order on one stream"]
-    result = run(jobs, names)
-    for name in names:
-        check(result, name)
+    text = script("""
+    dist.init_process_group("nccl")
+    dist.all_reduce(ones(7))
+    if rank == 0:  # cause
+        dist.barrier()
+    dist.all_reduce(ones(7))
+    """)
+    result = jobs.run(jobs.forked(text), "--timeout=20")
+    assert result.verdict == ("divergent-branch", [0], marked_line(text)), result.stderr
+    assert result.error["proven"], result.stderr
 
 
 def test_ranks_that_all_use_the_first_gpu_are_told_so(jobs):

@@ -51,6 +51,12 @@ dist.all_gather([ones(2), ones(5)], ones(2 + 3 * rank))
 dist.all_to_all_single(ones(1 + 6 * rank), ones(4), [[1, 0], [3, 4]][rank], [1 - rank, 3 + rank])
 dist.all_reduce_coalesced([ones(3), ones(9)])
 """,
+    "a group that is named apart and never used": """
+alone = dist.new_group([0]) if rank == 0 else None
+unused = dist.new_group([0, 1])
+time.sleep(3 * rank)
+dist.barrier()
+""",
     "a restart in the process, after a call that the peer never made": """
 if rank == 0:
     synchronize()

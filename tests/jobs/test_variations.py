@@ -113,6 +113,11 @@ CASES = {
                 train_step(-batch)
         dist.barrier()
     """),
+    "a group that only its member makes, before one for all": ("forked", "divergent-branch", [1], """
+        if rank == 1:  # cause
+            alone = dist.new_group([1])
+        dist.barrier(dist.new_group([0, 1]))
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause

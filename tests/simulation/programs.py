@@ -141,6 +141,8 @@ def script(program, delay):
         alone = backend == "gloo" and len(members) < len(program.ranks)
         made = f"dist.new_group({list(members)}, backend={backend!r}, use_local_synchronization={alone})"
         lines.append(f"groups.append({made} if rank in {members} or {not alone} else None)")
+        # Else the ranks that took no part would give the next group another name.
+        lines.append("dist.distributed_c10d._world.group_count = len(groups)")
     for rank, steps in enumerate(program.ranks):
         lines += [f"if rank == {rank}:", "    pass"]
         lines += [f"    {_line(program, step, delay)}" for step in steps]

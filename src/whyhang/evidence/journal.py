@@ -14,7 +14,7 @@ from whyhang.evidence import notes
 from whyhang.evidence.forks import own_part
 from whyhang.evidence.versions import Versioned
 from whyhang.model.code import Frame, Stack
-from whyhang.model.events import Act, Call, Event, Lane, State, StreamWait, Unused
+from whyhang.model.events import Act, Call, Carries, Event, Lane, State, StreamWait, Unused
 from whyhang.model.process import Process, Raised
 from whyhang.model.snapshot import Rank
 from whyhang.probe import layout
@@ -179,12 +179,14 @@ class Journal:
         match self._notes.get(record.detail):
             case notes.FormNote() as form if record.lane in membership.lanes:
                 lane = membership.lanes[record.lane]
-                tag, pieces = (record.tag, 0) if lane.is_pairwise else (0, record.tag)
+                tag = record.tag * lane.is_pairwise
                 call = Call(
                     lane, record.position, form.op, record.elements, form.dtype, record.size,
                     form.reduce_op, record.peer, tag, form.device, record.digest, "", record.stream,
                     bool(flags & layout.ON_STREAM), record.batch, bool(flags & layout.CONNECTS),
-                    bool(flags & layout.DROPPED), pieces,
+                    bool(flags & layout.DROPPED),
+                    pieces=record.tag * (lane.carries is Carries.COLLECTIVES),
+                    name=record.tag * (lane.carries is Carries.CREATION),
                 )  # fmt: skip
                 return replace(event, call=call)
             case notes.UnusedNote() as note:

@@ -69,6 +69,7 @@ class Call(Struct, frozen=True):
     connects: bool = False  # its communicator is built inside it
     is_dropped: bool = False  # it is empty, and leaves its position to the next call
     pieces: int = 0  # a checksum of the sizes of its tensors, where NCCL moves them one by one
+    name: int = 0  # a checksum of the name under which a new group's members meet
 
 
 class StreamWait(Struct, frozen=True, array_like=True):

@@ -57,7 +57,7 @@ class Record(NamedTuple):
     elements: int
     size: int  # the bytes that all members must agree on, or an all-to-all's balance
     peer: int  # the root or the other end, as a rank of the world; -1 for none or any
-    tag: int  # of a message; for a collective, the checksum of its pieces
+    tag: int  # of a message; else a checksum of a collective's pieces, or of a new group's name
     stream: int  # the caller's, from 1; 0 if the call is not on a GPU
     batch: int  # the serial of its batch's first call, if that is another
     commit: int  # the serial again, written last: a record whose ends differ is torn

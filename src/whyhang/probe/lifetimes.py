@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import zlib
 from _thread import get_native_id
 from collections.abc import Callable
 from datetime import timedelta
@@ -89,7 +90,10 @@ class Lifetimes:
             and (group is None or "nccl" in backend)
         ):
             return Begun(self._meet(world, "split", "new_group", impatient), group)
-        return Begun(self._meet(group, "store", "new_group", impatient) if group else 0, group)
+        if group is None:
+            return Begun()
+        name = zlib.crc32(str(given["group_name"]).encode()) & 0x7FFFFFFF
+        return Begun(self._meet(group, "store", "new_group", impatient, name), group)
 
     def _splits_eagerly(self, backend: object) -> bool:
         """Then every rank of the world takes part in making a group, member or not."""
@@ -97,14 +101,14 @@ class Lifetimes:
         asked = (world, backend) if backends.RELEASE >= (2, 15) else (world,)
         return bool(world.bound_device_id) and self._c10d._get_split_source(*asked) is not None
 
-    def _meet(self, group: Group, backend: str, op: str, impatient: bool) -> int:
+    def _meet(self, group: Group, backend: str, op: str, impatient: bool, name: int = 0) -> int:
         journal, key = self._journal, (backend, "creation", -1, 0)
         lane = group.lanes.get(key) or self._groups.open_lane(group, key)
         lane.calls += 1
         serial = journal.write(
             layout.ENTERED, layout.IMPATIENT * impatient, layout.CALL, get_native_id(),
             journal.stack(), journal.note_once(op, "form", op=op),
-            (lane.id, lane.calls - 1, 0, 0, 0, -1, 0, 0, 0),
+            (lane.id, lane.calls - 1, 0, 0, 0, -1, name, 0, 0),
         )  # fmt: skip
         journal.count(lane.id, lane.calls)
         return serial

@@ -13,6 +13,7 @@ from whyhang.diagnose.causes import (
     divergent_branch,
     exit_hang,
     fork_unsafe,
+    group_names,
     inconclusive,
     join_misuse,
     launch_settings,
@@ -44,6 +45,7 @@ from whyhang.model.snapshot import Witness
 # A cause comes before the causes that its effects look like.
 CAUSES = (
     lost_node,
+    group_names,
     model_mismatch,
     join_misuse,
     swallowed_exception,

@@ -36,6 +36,11 @@ class Pairing:
             self._absent[lane, position] = frozenset(absent)
         return self._absent[lane, position]
 
+    def named_apart(self, lane: Lane) -> Slot | None:
+        """The making of this lane's group, if its members gave it different names."""
+        slot = self.slot(Lane(lane.members, lane.index, "store", Carries.CREATION), 0)
+        return slot if len(slot.by_name) > 1 else None
+
     def was_finished_by_one(self, lane: Lane, position: int) -> bool:
         """All members have made this call alike, and for one it is over."""
         slot = self.slot(lane, position)

@@ -32,6 +32,14 @@ class Slot:
         balance = sum(call.size for call in calls if call.op == "all_to_all")
         return is_whole and balance % _BALANCE_MODULUS != 0
 
+    @cached_property
+    def by_name(self) -> dict[int, frozenset[int]]:
+        """The ranks that have given a new group each name."""
+        named: dict[int, set[int]] = {}
+        for rank, call in self.calls.items():
+            named.setdefault(call.name, set()).add(rank)
+        return {name: frozenset(ranks) for name, ranks in named.items()}
+
     @property
     def follows_mismatch(self) -> bool:
         """Whether this call or an earlier one differs, even one that the journal no longer has."""

@@ -62,6 +62,10 @@ class Peers:
         first, awaited = task.calls[0], []
         if first.connects and first.lane.channel != OWN_CHANNEL:
             awaited.append(self._yet_to_use(first.lane.communicator))
+        if first.connects and (made := self._pairing.named_apart(first.lane)):
+            others = (ranks for ranks in made.by_name.values() if task.rank not in ranks)
+            is_for_two = first.lane.channel == OWN_CHANNEL
+            awaited += (ranks & {first.peer} if is_for_two else ranks for ranks in others)
         for call, meeting in zip(task.calls, self.meetings(task), strict=True):
             awaited += [meeting.absent] if call.position == 0 else []
         for lane, count in self.ranks[task.rank].counts.items():
@@ -168,7 +172,7 @@ def union(sets: Iterable[frozenset[int]]) -> frozenset[int]:
 def _form(call: Call, is_queued: bool) -> object:
     """NCCL completes reductions that differ only in their arithmetic, with wrong numbers."""
     if call.lane.carries is Carries.CREATION:
-        return ()
+        return call.name
     return wire(call)[:4] if is_queued else wire(call)
 
 
