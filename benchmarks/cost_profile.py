@@ -24,9 +24,10 @@ ROUNDS = 40
 
 @contextlib.contextmanager
 def without_kernels(hooks):
-    hooks._library._destroy()
+    for library in hooks._libraries:
+        library._destroy()
     yield
-    hooks._register_kernels()
+    hooks.register_kernels(hooks._guard)
 
 
 def main(folder):
