@@ -11,7 +11,9 @@ fi
 
 "$python" -m venv --clear --without-pip .venv-gpu
 packages=$(.venv-gpu/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-"$python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' >"$packages/torch.pth"
+# Without the standard library: pip hides from a build all that a .pth file names.
+path='import sys; print(*filter(None, sys.path), sep="\n")'
+"$python" -c "$path" | grep -vxFf <("$python" -I -S -c "$path") >"$packages/torch.pth"
 source=()
 if [ -d wheels ]; then
   source=(--no-index --find-links wheels)
