@@ -10,6 +10,7 @@ from tests.support.jobs import LIMIT
 from tests.support.nodes import chained
 from tests.support.snapshots import findings, stalled
 from whyhang.diagnose import causes, parting, verdict, waiting
+from whyhang.diagnose.causes import collective_mismatch
 from whyhang.diagnose.stall import assess
 from whyhang.evidence.nodes.merging import merge
 from whyhang.source import budget
@@ -88,3 +89,18 @@ def test_the_work_on_a_chain_of_receives_grows_with_its_length(first, kind):
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls_made(512) < 4.2 * calls_made(128)
+
+
+def test_a_tie_between_many_ranks_traces_each_call_site_once(monkeypatch):
+    traced, trace = [], collective_mismatch.trace_branch
+    monkeypatch.setattr(
+        collective_mismatch, "trace_branch", lambda *given: traced.append(1) or trace(*given)
+    )
+    body = """
+        if rank:
+            dist.all_reduce([0] * rank)
+        else:
+            dist.all_reduce([0] * 99)
+    """
+    (finding,) = findings(stalled(body, size=12))
+    assert (finding.kind, len(traced)) == ("collective-mismatch", 2)

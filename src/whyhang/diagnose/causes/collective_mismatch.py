@@ -19,7 +19,7 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.pairing.slots import Slot, wire
 from whyhang.diagnose.phrases import describe
 from whyhang.model import words
-from whyhang.model.code import user_frame
+from whyhang.model.code import Stack, user_frame
 from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.model.snapshot import Witness
@@ -55,9 +55,11 @@ def find(case: Case) -> Finding | None:
     if not slot.is_mismatch:
         return _forgotten(slot) if slot.follows_mismatch else _swapped(case, slot)
     calls = slot.calls
+    groups = describe.by_behaviour(calls, lambda rank: wire(calls[rank]))
+    stacks = {slot.events[ranks[0]].stack for ranks in groups}
+    chosen = {stack for stack in stacks if len(stacks) > 1 and _is_under_a_test(case, stack)}
     groups = sorted(
-        describe.by_behaviour(calls, lambda rank: wire(calls[rank])),
-        key=lambda ranks: (len(ranks), not _is_under_a_test(case, slot.events[ranks[0]])),
+        groups, key=lambda ranks: (len(ranks), slot.events[ranks[0]].stack not in chosen)
     )
     odd, usual, aspect = slot.events[groups[0][0]], slot.events[groups[-1][0]], _aspect(slot)
     summary = (
@@ -86,11 +88,11 @@ def find(case: Case) -> Finding | None:
     )
 
 
-def _is_under_a_test(case: Case, event: Event) -> bool:
+def _is_under_a_test(case: Case, stack: Stack) -> bool:
     """Of two calls that as many ranks make, one that was chosen by rank is the likelier fault."""
     return any(
         branch.role is Role.TEST and trace_branch(case.project, branch, point.function)
-        for point in locate(case.project, event.stack)
+        for point in locate(case.project, stack)
         for branch, _ in point.function.flow.guards(point.node)
     )
 
