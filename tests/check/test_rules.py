@@ -146,6 +146,33 @@ FAULTS = {
                 break
             train_step(batch)
     """),
+    "a loop with next in a helper": ("uneven-inputs", "warning", """
+        def draw(items):
+            return torch.load(next(items))
+        stream = iter(files[rank::4])
+        while True:
+            try:
+                batch = draw(stream)  # cause
+            except StopIteration:
+                break
+            train_step(batch)
+    """),
+    "a loop with a method called next": ("uneven-inputs", "warning", """
+        stream = iter(files[rank::4])
+        while True:
+            try:
+                batch = stream.next()  # cause
+            except StopIteration:
+                break
+            train_step(batch)
+    """),
+    "an error that is caught along with StopIteration": ("swallowed-exception", "warning", """
+        for batch in loader:
+            try:
+                train_step(batch)
+            except (RuntimeError, StopIteration):  # cause
+                continue
+    """),
     "an expert without tokens": ("unused-parameters", "warning", """
         class Experts(nn.Module):
             def __init__(self):

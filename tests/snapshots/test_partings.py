@@ -422,6 +422,43 @@ CASES = {
             dist.all_reduce()
         dist.barrier()
     """),
+    "a loop that catches StopIteration from a helper": (UNEVEN, [2], "share of the data", """
+        def draw(items):
+            return next(items)
+        stream = iter(list(range(8))[rank::3])
+        while True:
+            try:
+                print(end="")
+                item = draw(stream)  # cause
+            except StopIteration:
+                break
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a loop that catches StopIteration from a method": (UNEVEN, [2], "share of the data", """
+        stream = iter(list(range(8))[rank::3])
+        while True:
+            try:
+                item = stream.__next__()  # cause
+            except (StopIteration, KeyboardInterrupt):
+                break
+            dist.all_reduce()
+        dist.barrier()
+    """),
+    "a loop whose reader raises StopIteration": (UNEVEN, [2], "", """
+        items = list(range(8))[rank::3]
+        def read():
+            if not items:
+                raise StopIteration
+            return items.pop()
+        while True:
+            try:
+                item = read()  # cause
+            except StopIteration:
+                break
+            dist.all_reduce()
+        dist.barrier()
+    """),
     "a loop that tests for the default of next": (UNEVEN, [2], "share of the data", """
         stream = iter(list(range(8))[rank::3])
         while True:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from whyhang.source.flow import Node, Role, ends_process, reach, spelling, within
+from whyhang.source.flow import Node, Role, ends_process, reach, spelling
 from whyhang.source.module import Function
 
 
@@ -68,14 +68,12 @@ def communicates(function: Function, handler: Node, collectives: Iterable[Node])
     return any(is_handler and syntax and is_inside(function, each, syntax) for each in collectives)
 
 
-def exhausted_at(function: Function, handler: Node) -> ast.Call | None:
-    """The `next(...)` whose end this handler catches, if it does."""
-    syntax = handler.syntax
-    if (
-        not isinstance(syntax, ast.ExceptHandler)
-        or spelling(syntax.type or syntax) != "StopIteration"
+def caught_by(handler: Node) -> frozenset[str]:
+    """The last names of the types that an `except`, or a call such as `suppress`, lists."""
+    if handler.role is not Role.HANDLER or not isinstance(
+        handler.syntax, ast.ExceptHandler | ast.With
     ):
-        return None
-    body = getattr(function.module.parent(syntax), "body", ())
-    calls = (part for statement in body for part in within(statement) if isinstance(part, ast.Call))
-    return next((call for call in calls if spelling(call.func) == "next" and call.args), None)
+        return frozenset()
+    head = head_of(handler)
+    types = head.args if isinstance(head, ast.Call) else getattr(head, "elts", [head])
+    return frozenset(spelling(each).rpartition(".")[2] for each in types)

@@ -29,12 +29,9 @@ from whyhang.source.module import Function
 
 KIND = Kind.SWALLOWED_EXCEPTION
 _DEEPEST = 3
-_ON_ALL_RANKS = (
-    "StopIteration",
-    "KeyboardInterrupt",
-    "ImportError",
-    "DistError",
-    "DistBackendError",
+_ON_ALL_RANKS = frozenset(
+    "StopIteration StopAsyncIteration KeyboardInterrupt ImportError DistError "
+    "DistBackendError".split()
 )
 
 
@@ -45,7 +42,8 @@ def find(scope: Scope) -> Iterator[Fault]:
             continue
         for handler, block in handlers.skipping(scope.function, node):
             caught = handlers.head_of(handler)
-            is_shared = ast.unparse(caught).rstrip(")").endswith(_ON_ALL_RANKS)
+            types = handlers.caught_by(handler)
+            is_shared = bool(types) and types <= _ON_ALL_RANKS
             communicates = handlers.communicates(scope.function, handler, scope.collectives)
             is_once = isinstance(block, ast.Try | ast.With) and not _is_repeated(
                 scope, scope.function

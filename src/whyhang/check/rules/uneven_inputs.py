@@ -17,8 +17,9 @@ from collections.abc import Iterable, Iterator
 
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
-from whyhang.source import handlers
+from whyhang.source import fetches, handlers
 from whyhang.source.communication import blocks_around
+from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN, Node, Role, reach, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.origins import Aspect
@@ -27,12 +28,16 @@ KIND = Kind.UNEVEN_INPUTS
 
 
 def find(scope: Scope) -> Iterator[Fault]:
-    for items, turn in _loops(scope):
+    for items, fetch, turn in _loops(scope):
         inside = [made for made in scope.among(turn) if not made[1].in_subgroup]
         blocks = (spelling(call.func).lower() for call in blocks_around(scope.function, items))
         if not inside or any("join" in name or name.endswith("steps") for name in blocks):
             continue
-        trail = scope.tracer.trace(items, scope.function, Aspect.SIZE)
+        trail = (
+            fetch.length(scope.tracer)
+            if fetch
+            else scope.tracer.trace(items, scope.function, Aspect.SIZE)
+        )
         if trail is None or trail.origin not in (Origin.DATA, Origin.RANK):
             continue
         node, collective = inside[-1]
@@ -54,16 +59,17 @@ def find(scope: Scope) -> Iterator[Fault]:
         )
 
 
-def _loops(scope: Scope) -> Iterator[tuple[ast.expr, Iterable[Node]]]:
+def _loops(scope: Scope) -> Iterator[tuple[ast.expr, Fetch | None, Iterable[Node]]]:
     """What each runs over, and the points of one turn; also those written with `next`."""
     function = scope.function
     for loop in scope.branches(Role.LOOP):
         assert loop.test is not None
-        yield loop.test, function.flow.arm(loop, TAKEN)
+        yield loop.test, None, function.flow.arm(loop, TAKEN)
     for handler in function.flow.nodes if scope.collectives else ():
-        call = handlers.exhausted_at(function, handler)
+        fetch = fetches.ended_by(scope.project, function, handler)
         last = handler.syntax.body[-1] if isinstance(handler.syntax, ast.ExceptHandler) else None
         leaves = isinstance(last, ast.Break | ast.Return)
-        if call and leaves and not handlers.communicates(function, handler, scope.collectives):
+        if fetch and leaves and not handlers.communicates(function, handler, scope.collectives):
             after = reach([handler], set())
-            yield call.args[0], reach([function.node_of(call)], after)
+            items = fetch.call if fetch.callers else fetch.items
+            yield items, fetch, reach([function.node_of(fetch.call)], after)

@@ -37,7 +37,11 @@ KIND = Kind.DIVERGENT_BRANCH
 
 def find(case: Case) -> Finding | None:
     parting = case.parting
-    if parting is None or parting.fork.deed is Deed.CAUGHT or parting.fork.empty_next:
+    if (
+        parting is None
+        or parting.fork.deed is Deed.CAUGHT
+        or parting.fork.empty_fetch(case.project)
+    ):
         return None
     if parting.fork.deed is Deed.RAN_OUT:
         return _filled_under_a_branch(case, parting)

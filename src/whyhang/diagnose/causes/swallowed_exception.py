@@ -61,7 +61,7 @@ def find(case: Case) -> Finding | None:
         return finding
     if parting is None or parting.fork.deed is not Deed.CAUGHT:
         return None if parting and parting.fork.seen else _caught_out_of_sight(case)
-    return None if parting.fork.empty_next else _skipped(case, parting)
+    return None if parting.fork.empty_fetch(case.project) else _skipped(case, parting)
 
 
 def _caught_out_of_sight(case: Case) -> Finding | None:

@@ -31,7 +31,7 @@ from whyhang.model.code import Span, Stack
 from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Evidence, Finding, Kind, Row
 from whyhang.source.flow import NOT_TAKEN, TAKEN
-from whyhang.source.origins import Aspect, trace
+from whyhang.source.origins import Tracer
 
 KIND = Kind.UNEVEN_INPUTS
 
@@ -55,17 +55,15 @@ def find(case: Case) -> Finding | None:
 
 
 def _at_a_next(case: Case, parting: Parting) -> Finding | None:
-    function, call = parting.fork.point.function, parting.fork.empty_next
-    if call is None:
+    fetch = parting.fork.empty_fetch(case.project)
+    if fetch is None:
         return None
     evidence = Evidence(
         table=sides.table(case, parting, []),
-        why=describe.why(
-            case, "its length", trace(case.project, call.args[0], function, Aspect.SIZE)
-        ),
+        why=describe.why(case, "its length", fetch.length(Tracer(case.project))),
         notes=sides.slip_note(case, parting),
     )
-    span = function.module.span(call)
+    span = parting.fork.point.function.module.span(fetch.call)
     return _by_batch_counts(case) or _finding(
         case, parting.culprits, parting.others, span, None, evidence
     )

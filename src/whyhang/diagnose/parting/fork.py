@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from whyhang.diagnose.parting.segments import Hop
-from whyhang.source import definitions, handlers
+from whyhang.source import definitions, fetches
+from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN, spelling
 from whyhang.source.locate import Path, Point
 from whyhang.source.origins import Trail
+from whyhang.source.project import Project
 
 
 class Deed(Enum):
@@ -48,12 +50,11 @@ class Fork:
     def point(self) -> Point:
         return self.path[-1]
 
-    @property
-    def empty_next(self) -> ast.Call | None:
-        """The `next(...)` that had nothing more for the culprit, if that is why it went its way."""
+    def empty_fetch(self, project: Project) -> Fetch | None:
+        """The call that had nothing more for the culprit, if that is why it went its way."""
         function, node = self.point.function, self.point.node
         if self.deed is Deed.CAUGHT:
-            return handlers.exhausted_at(function, node)
+            return fetches.ended_by(project, function, node)
         match node.test if self.deed is Deed.LEFT_LOOP else None:
             case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot()]):
                 made, _ = definitions.reaching(spelling(left), node, function)
@@ -61,5 +62,6 @@ class Fork:
                 calls = (
                     value for value in values if isinstance(value, ast.Call) and value.args[1:]
                 )
-                return next((call for call in calls if spelling(call.func) == "next"), None)
+                nexts = (call for call in calls if spelling(call.func) == "next")
+                return next((Fetch(call, call.args[0], function) for call in nexts), None)
         return None
