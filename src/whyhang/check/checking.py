@@ -80,7 +80,7 @@ def _finding(fault: Fault, documents: Mapping[str, Document]) -> Finding:
         fix=fault.fix,
         evidence=Evidence(
             tuple(each for mark in fault.marks for each in _excerpts(mark, documents)),
-            why=showing.why(fault.subject, fault.trail, place),
+            why=showing.why(fault.subject, fault.chain, place),
         ),
     )
 

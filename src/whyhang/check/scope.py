@@ -14,7 +14,7 @@ from whyhang.source.evaluate import Known
 from whyhang.source.flow import Node, Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function, Module
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 from whyhang.source.project import Project
 from whyhang.source.showing import shorten
 from whyhang.source.sure import SureTracer
@@ -36,7 +36,7 @@ class Fault:
     summary: str
     fix: str
     marks: tuple[Mark, ...]  # the first is the cause
-    trail: Trail | None = None
+    chain: Chain | None = None
     subject: str = "the test"
 
 
@@ -70,10 +70,10 @@ class Scope:
         return tuple(evaluate.truth(self.project, test, self.function, known) for known in ranks)
 
     def is_under_a_rank_test(self, node: Node) -> bool:
-        trails = (
+        chains = (
             self.tracer.trace_branch(b, self.function) for b, _ in self.function.flow.guards(node)
         )
-        return any(trail and trail.origin is Origin.RANK for trail in trails)
+        return any(chain and chain.origin is Origin.RANK for chain in chains)
 
     def is_part_of_a_model_beside(self, *wrappers: str) -> bool:
         """A method of a module that is made in a file which calls one of these."""

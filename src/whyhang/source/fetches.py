@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from whyhang.source import handlers
 from whyhang.source.flow import Node, spelling, within
 from whyhang.source.module import Function
-from whyhang.source.origins import Aspect, Tracer, Trail
+from whyhang.source.origins import Aspect, Chain, Tracer
 from whyhang.source.project import Project, Site
 
 _DEEPEST = 3  # helpers within helpers
@@ -21,7 +21,7 @@ class Fetch:
     function: Function  # that `items` is in, which may be a helper
     callers: tuple[Site, ...] = ()
 
-    def length(self, tracer: Tracer) -> Trail | None:
+    def length(self, tracer: Tracer) -> Chain | None:
         """What makes the number of items differ by rank."""
         return tracer.trace(self.items, self.function, Aspect.SIZE, self.callers)
 

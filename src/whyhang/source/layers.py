@@ -8,7 +8,7 @@ from whyhang.source import definitions
 from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Tracer, Trail
+from whyhang.source.origins import Chain, Tracer
 from whyhang.source.project import Project
 
 # Layers without parameters, which DDP does not wait for.
@@ -31,7 +31,7 @@ class Skip(NamedTuple):
     function: Function
     decider: ast.expr  # a test, a loop's iterable, or an index that picks one of several layers
     name: str  # the submodule's attribute
-    trail: Trail | None
+    chain: Chain | None
 
 
 def skipped_layers(project: Project, forward: Function, tracer: Tracer) -> Iterator[Skip]:
@@ -44,7 +44,7 @@ def skipped_layers(project: Project, forward: Function, tracer: Tracer) -> Itera
         ]
         for skip in found[0] if found else ():
             is_common = all(skip in others for others in found[1:])
-            if is_common and skip.trail and skip.trail.origin in _DIFFERING:
+            if is_common and skip.chain and skip.chain.origin in _DIFFERING:
                 yield skip
                 break
 
@@ -67,12 +67,12 @@ def uses_of(function: Function, name: str) -> list[ast.expr]:
 def deciders(function: Function, use: ast.expr, name: str, tracer: Tracer) -> Iterator[Skip]:
     """What decides whether this use happens, and of which part; nearest first."""
     picked = function.module.parent(use)
-    if isinstance(picked, ast.Subscript) and (trail := tracer.trace(picked.slice, function)):
-        yield Skip(function, picked, name, trail)
+    if isinstance(picked, ast.Subscript) and (chain := tracer.trace(picked.slice, function)):
+        yield Skip(function, picked, name, chain)
     for branch, _ in function.flow.guards(function.node_of(use)):
-        trail = tracer.trace_branch(branch, function)
-        if branch.test and (trail or branch.role is Role.TEST):
-            yield Skip(function, branch.test, name, trail)
+        chain = tracer.trace_branch(branch, function)
+        if branch.test and (chain or branch.role is Role.TEST):
+            yield Skip(function, branch.test, name, chain)
 
 
 def _is_run(function: Function, use: ast.expr) -> bool:

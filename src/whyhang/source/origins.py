@@ -37,13 +37,13 @@ class Hop:
 
 
 @dataclass(frozen=True)
-class Trail:
+class Chain:
     origin: Origin
     hops: tuple[Hop, ...]
     source: Hop
     is_doubtful: bool = False  # it can differ, but in most programs does not
 
-    def after(self, hop: Hop) -> Trail:
+    def after(self, hop: Hop) -> Chain:
         return replace(self, hops=self.hops[self.hops.index(hop) + 1 :])
 
 
@@ -66,14 +66,14 @@ class Question:
     def each(self, parts: Iterable[ast.AST], aspect: Aspect | None = None) -> list[Question]:
         return [self.about(part, aspect) for part in parts]
 
-    def answer(self, origin: Origin) -> Trail:
+    def answer(self, origin: Origin) -> Chain:
         # data[rank::size] is this rank's share of the data
         if origin is Origin.RANK and self.share:
-            return Trail(Origin.DATA, self.hops, self.share, self.is_doubtful)
-        return Trail(origin, self.hops, Hop(self.function, self.syntax), self.is_doubtful)
+            return Chain(Origin.DATA, self.hops, self.share, self.is_doubtful)
+        return Chain(origin, self.hops, Hop(self.function, self.syntax), self.is_doubtful)
 
 
-Step = Question | Trail
+Step = Question | Chain
 
 
 def trace(
@@ -82,14 +82,14 @@ def trace(
     function: Function,
     aspect: Aspect = Aspect.VALUE,
     callers: tuple[Site, ...] = (),
-) -> Trail | None:
-    """The shortest trail to an origin. `callers`, if known, are the calls that led here."""
+) -> Chain | None:
+    """The shortest chain to an origin. `callers`, if known, are the calls that led here."""
     return Tracer(project).trace(syntax, function, aspect, callers)
 
 
 def trace_branch(
     project: Project, branch: Node, function: Function, callers: tuple[Site, ...] = ()
-) -> Trail | None:
+) -> Chain | None:
     return Tracer(project).trace_branch(branch, function, callers)
 
 
@@ -107,26 +107,26 @@ class Tracer:
         function: Function,
         aspect: Aspect = Aspect.VALUE,
         callers: tuple[Site, ...] = (),
-    ) -> Trail | None:
+    ) -> Chain | None:
         order = itertools.count(1)
         heap: list[tuple[int, int, Step]] = [(0, 0, Question(syntax, function, aspect, callers))]
         asked: set[Question] = set()
         # One question can raise hundreds more, where many classes have an attribute of one name.
         while heap and len(asked) < self.most_questions and len(heap) < 10 * self.most_questions:
             cost, _, step = heapq.heappop(heap)
-            if isinstance(step, Trail):
+            if isinstance(step, Chain):
                 return step
             if step not in asked:
                 asked.add(step)
                 for following in self.expand(step):
                     budget.spend(20)
-                    extra = _COST_OF.get(following.origin, 0) if isinstance(following, Trail) else 1
+                    extra = _COST_OF.get(following.origin, 0) if isinstance(following, Chain) else 1
                     heapq.heappush(heap, (cost + extra, next(order), following))
         return None
 
     def trace_branch(
         self, branch: Node, function: Function, callers: tuple[Site, ...] = ()
-    ) -> Trail | None:
+    ) -> Chain | None:
         aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
         return self.trace(branch.test, function, aspect, callers) if branch.test else None
 
@@ -195,7 +195,7 @@ class Tracer:
         if asked.aspect is Aspect.SIZE and _adds_no_key(made):
             return
         if handler := self._as_signal_handler(function):
-            yield Trail(Origin.SIGNAL, hops, handler)
+            yield Chain(Origin.SIGNAL, hops, handler)
         if made.key is not None:
             yield there.about(made.key, Aspect.VALUE)
         if made.is_item:

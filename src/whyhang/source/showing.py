@@ -1,4 +1,4 @@
-"""Excerpts of source, and the words for a trail."""
+"""Excerpts of source, and the words for a chain."""
 
 import ast
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from whyhang.model import words
 from whyhang.model.code import Span
 from whyhang.model.finding import Excerpt
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 
 LONGEST_QUOTE = 48
 _LONGEST_LINE = 240
@@ -35,16 +35,16 @@ def shorten(code: str) -> str:
     return code if len(code) <= LONGEST_QUOTE else code[: LONGEST_QUOTE - 3] + "..."
 
 
-def why(subject: str, trail: Trail | None, place: Callable[[Span], str]) -> str:
+def why(subject: str, chain: Chain | None, place: Callable[[Span], str]) -> str:
     """`bad_epochs depends on val_loss (train.py:37), and that on DataLoader(...), which ...`."""
-    if trail is None:
+    if chain is None:
         return ""
     named: dict[str, str] = {}
-    for hop in trail.hops:
+    for hop in chain.hops:
         if hop.definition is not None:
             module = hop.function.module
             named.setdefault(module.quote(hop.syntax), place(module.span(hop.syntax)))
-    module, source = trail.source.function.module, trail.source.syntax
+    module, source = chain.source.function.module, chain.source.syntax
     origin = (
         f"{module.quote(source.func)}(...)"
         if isinstance(source, ast.Call) and source.args
@@ -53,11 +53,11 @@ def why(subject: str, trail: Trail | None, place: Callable[[Span], str]) -> str:
     named.pop(origin, None)
     steps = [f"`{name}` ({at})" for name, at in named.items()]
     steps = [*steps[:3], f"`{shorten(origin)}` ({place(module.span(source))})"]
-    chain = f"{subject} depends on {steps[0]}"
+    text = f"{subject} depends on {steps[0]}"
     if len(steps) > 1:
-        chain += (
+        text += (
             f", and through {words.listed(steps[1:-1])} on {steps[-1]}"
             if steps[2:]
             else f", and that on {steps[1]}"
         )
-    return f"{chain}, which {trail.origin.value}"
+    return f"{text}, which {chain.origin.value}"

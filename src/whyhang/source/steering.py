@@ -11,7 +11,7 @@ from whyhang.source import definitions
 from whyhang.source.flow import spelling, within
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Aspect, Trail, trace, trace_branch
+from whyhang.source.origins import Aspect, Chain, trace, trace_branch
 from whyhang.source.project import Project
 
 # Attributes by which the user's callbacks steer a loop, where its test does not name them itself.
@@ -26,7 +26,7 @@ class Lever:
     function: Function
     action: ast.expr
     decider: ast.expr  # the test that the action is under, or its argument that differs
-    trail: Trail
+    chain: Chain
 
 
 def flag_behind(project: Project, test: ast.expr | None) -> Lever | None:
@@ -67,13 +67,13 @@ def uneven_setting(project: Project) -> Lever | None:
     for function, call in project.calls("Trainer", "TrainingArguments"):
         for given in (each for each in call.keywords if _SETTINGS.match(each.arg or "")):
             aspect = Aspect.SIZE if given.arg == "callbacks" else Aspect.VALUE
-            trail = trace(project, given.value, function, aspect)
-            if trail and trail.origin is Origin.RANK:
-                guard = next((hop for hop in trail.hops if hop.branch), None)
+            chain = trace(project, given.value, function, aspect)
+            if chain and chain.origin is Origin.RANK:
+                guard = next((hop for hop in chain.hops if hop.branch), None)
                 if guard and isinstance(guard.syntax, ast.expr):
-                    return Lever(guard.function, given.value, guard.syntax, trail.after(guard))
+                    return Lever(guard.function, given.value, guard.syntax, chain.after(guard))
                 return Lever(
-                    function, given.value, getattr(given.value, "test", given.value), trail
+                    function, given.value, getattr(given.value, "test", given.value), chain
                 )
     return None
 
@@ -87,8 +87,8 @@ def _levers(
 ) -> Iterator[Lever]:
     guards = (branch for branch, _ in function.flow.guards(function.node_of(action)))
     for branch in guards:
-        if branch.test and (trail := trace_branch(project, branch, function)):
-            yield Lever(function, action, branch.test, trail)
+        if branch.test and (chain := trace_branch(project, branch, function)):
+            yield Lever(function, action, branch.test, chain)
     for value in values:
-        if trail := trace(project, value, function, aspect):
-            yield Lever(function, action, value, trail)
+        if chain := trace(project, value, function, aspect):
+            yield Lever(function, action, value, chain)

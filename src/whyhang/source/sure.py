@@ -13,7 +13,7 @@ from whyhang.source.definitions import Definition
 from whyhang.source.flow import Node, children, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Aspect, Question, Step, Tracer, Trail
+from whyhang.source.origins import Aspect, Chain, Question, Step, Tracer
 
 _MAKES_EQUAL = re.compile(r"all_?reduce|reduce_|_reduce|all_?gather|gather_|broadcast|bcast|sync")
 _SHARDERS = ("prepare", "prepare_data_loader", "setup_dataloaders")
@@ -158,12 +158,12 @@ class SureTracer(Tracer):
 
 def _needs_a_firm_way(step: Step) -> bool:
     """What is made of data stays different. The rank or the time is mostly passed for a label."""
-    return isinstance(step, Trail) and step.origin not in (Origin.DATA, Origin.RANDOM)
+    return isinstance(step, Chain) and step.origin not in (Origin.DATA, Origin.RANDOM)
 
 
 def _loosened(step: Step) -> Step:
     is_a_guard = isinstance(step, Question) and bool(step.hops) and step.hops[-1].branch is not None
-    return step if isinstance(step, Trail) or is_a_guard else replace(step, is_loose=True)
+    return step if isinstance(step, Chain) or is_a_guard else replace(step, is_loose=True)
 
 
 def _asks_whether_distributed(test: ast.Compare) -> bool:

@@ -20,7 +20,7 @@ from whyhang.source import collectives
 from whyhang.source.communication import Collective, argument
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 
 KIND = Kind.COLLECTIVE_MISMATCH
 
@@ -43,8 +43,8 @@ def _roots(scope: Scope) -> Iterator[Fault]:
             continue
         is_plain = scope.module.resolve(call.func).startswith("torch.distributed.")
         root = argument(call, "src") or argument(call, "dst", at if is_plain else None)
-        trail = scope.tracer.trace(root, scope.function) if root else None
-        if trail and trail.origin is Origin.RANK and not scope.is_under_a_rank_test(node):
+        chain = scope.tracer.trace(root, scope.function) if root else None
+        if chain and chain.origin is Origin.RANK and not scope.is_under_a_rank_test(node):
             yield Fault(
                 KIND,
                 Severity.ERROR,
@@ -52,7 +52,7 @@ def _roots(scope: Scope) -> Iterator[Fault]:
                 "pass the same `src` or `dst` on every rank: it names the one rank that sends or "
                 "receives, not the caller",
                 (scope.mark(root, "differs by rank"),),
-                trail,
+                chain,
                 "the root",
             )
 
@@ -62,14 +62,14 @@ def _swaps(scope: Scope) -> Iterator[Fault]:
         one, other = ([_identity(made) for _, made in side] for side in sides_of(scope, branch))
         if one == other or sorted(one) != sorted(other):
             continue
-        if trail := scope.tracer.trace_branch(branch, scope.function):
+        if chain := scope.tracer.trace_branch(branch, scope.function):
             yield Fault(
                 KIND,
-                Severity.ERROR if trail.origin in (Origin.RANK, Origin.DATA) else Severity.WARNING,
+                Severity.ERROR if chain.origin in (Origin.RANK, Origin.DATA) else Severity.WARNING,
                 "the two sides make the same collectives in different orders, so they pair wrongly",
                 "make the calls before the branch, in one order on every rank",
                 (scope.mark(branch.test, "differs by rank"),),
-                trail,
+                chain,
             )
 
 
@@ -82,9 +82,9 @@ def _identity(made: Collective) -> str:
 def _sets(scope: Scope) -> Iterator[Fault]:
     for loop in scope.branches(Role.LOOP):
         inside = scope.among(scope.function.flow.arm(loop, TAKEN))
-        trail = scope.tracer.trace(loop.test, scope.function) if inside and loop.test else None
-        if trail and trail.origin is Origin.SET_ORDER and _is_the_set_itself(trail):
-            of_numbers = any(word in ast.unparse(trail.source.syntax) for word in ("range", "rank"))
+        chain = scope.tracer.trace(loop.test, scope.function) if inside and loop.test else None
+        if chain and chain.origin is Origin.SET_ORDER and _is_the_set_itself(chain):
+            of_numbers = any(word in ast.unparse(chain.source.syntax) for word in ("range", "rank"))
             yield Fault(
                 KIND,
                 Severity.WARNING if of_numbers else Severity.ERROR,
@@ -94,13 +94,13 @@ def _sets(scope: Scope) -> Iterator[Fault]:
                     scope.mark(loop.test, "has no fixed order"),
                     *scope.marks_of(*inside[0], "pairs by order"),
                 ),
-                trail,
+                chain,
                 "the order",
             )
 
 
-def _is_the_set_itself(trail: Trail) -> bool:
+def _is_the_set_itself(chain: Chain) -> bool:
     """Rather than a list that was filtered by one."""
     return (
-        all(hop.definition and hop.definition.replaces for hop in trail.hops) and not trail.hops[3:]
+        all(hop.definition and hop.definition.replaces for hop in chain.hops) and not chain.hops[3:]
     )

@@ -26,7 +26,7 @@ from whyhang.source.communication import FLAG, FORWARD, Collective, blocks_aroun
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, spelling
 from whyhang.source.handlers import is_inside
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 
 KIND = Kind.DIVERGENT_BRANCH
 _Side = list[tuple[Node, Collective]]
@@ -43,8 +43,8 @@ def find(scope: Scope) -> Iterator[Fault]:
         sides = sides_of(scope, branch)
         if _ops(sides[0]) == _ops(sides[1]) or reported.issuperset(n for s in sides for n, _ in s):
             continue
-        trail = scope.tracer.trace_branch(branch, scope.function)
-        if trail and (fault := _fault(scope, branch, sides, trail)):
+        chain = scope.tracer.trace_branch(branch, scope.function)
+        if chain and (fault := _fault(scope, branch, sides, chain)):
             reported.update(node for side in sides for node, _ in side)
             yield fault
 
@@ -58,10 +58,10 @@ def _ops(side: _Side) -> list[str]:
     return sorted(collective.op for _, collective in side)
 
 
-def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Fault | None:
+def _fault(scope: Scope, branch: Node, sides: list[_Side], chain: Chain) -> Fault | None:
     assert branch.test is not None
-    severity, on_ranks = severity_of(scope, trail), scope.by_rank(branch.test)
-    if trail.origin is Origin.RANK:
+    severity, on_ranks = severity_of(scope, chain), scope.by_rank(branch.test)
+    if chain.origin is Origin.RANK:
         sides = [[made for made in side if not made[1].in_subgroup] for side in sides]
     if _is_in_join(scope, branch):
         sides = [[made for made in side if not made[1].is_ddps] for side in sides]
@@ -72,22 +72,22 @@ def _fault(scope: Scope, branch: Node, sides: list[_Side], trail: Trail) -> Faul
     is_constant = set(on_ranks) in ({True}, {False})
     if severity is None or not extra or is_constant:
         return None
-    if trail.origin is Origin.RANK and _is_made_up_for(scope, branch, sides):
+    if chain.origin is Origin.RANK and _is_made_up_for(scope, branch, sides):
         return None
     if _is_followed_by_the_others(scope, branch):
         return None
     node, collective = min(extra, key=lambda made: made[1].op == FORWARD)
-    is_unsure = trail.origin is Origin.RANK and _is_murky(branch.test, on_ranks, sides, trail)
+    is_unsure = chain.origin is Origin.RANK and _is_murky(branch.test, on_ranks, sides, chain)
     return Fault(
         KIND,
         Severity.WARNING if is_unsure or collective.in_subgroup else severity,
-        summary(collective, trail.origin),
-        _fix(collective, trail.origin),
+        summary(collective, chain.origin),
+        _fix(collective, chain.origin),
         (
             scope.mark(branch.test, "differs by rank"),
             *scope.marks_of(node, collective, "needs every rank"),
         ),
-        trail,
+        chain,
     )
 
 
@@ -99,11 +99,11 @@ def _in_callbacks(scope: Scope, branch: Node, edge: int) -> set[str]:
 
 
 def _is_murky(
-    test: ast.expr, on_ranks: tuple[bool | None, ...], sides: list[_Side], trail: Trail
+    test: ast.expr, on_ranks: tuple[bool | None, ...], sides: list[_Side], chain: Chain
 ) -> bool:
     """A test that the rank only has a part in may never hold, or be made up for elsewhere."""
     conditions = len(test.values) if isinstance(test, ast.BoolOp) else 1
-    is_indirect = set(on_ranks) == {None} and (conditions > 1 or len(trail.hops) > 2)
+    is_indirect = set(on_ranks) == {None} and (conditions > 1 or len(chain.hops) > 2)
     return None in on_ranks and (all(sides) or conditions > 2 or is_indirect)
 
 
@@ -121,9 +121,9 @@ def _is_made_up_for(scope: Scope, branch: Node, sides: list[_Side]) -> bool:
     for other in scope.branches(Role.TEST):
         theirs = sides_of(scope, other) if other is not branch else []
         if sorted(map(_ops, theirs)) == sorted(map(_ops, sides)):
-            trail = scope.tracer.trace_branch(other, scope.function)
+            chain = scope.tracer.trace_branch(other, scope.function)
             callers = _callers(scope, other, theirs)
-            if trail and trail.origin is Origin.RANK and (None in own or callers != own):
+            if chain and chain.origin is Origin.RANK and (None in own or callers != own):
                 return True
     is_half = scope.function.name.startswith("__e") or "first" in scope.function.name
     return is_half and {*_ops(sides[0]), *_ops(sides[1])} == {"barrier"}
@@ -135,9 +135,9 @@ def _is_followed_by_the_others(scope: Scope, branch: Node) -> bool:
     jumps = _jumps(flow.arm(branch, TAKEN) ^ flow.arm(branch, NOT_TAKEN), scope, branch)
     for outer, edge in flow.guards(branch) if jumps else ():
         is_around = outer.syntax and is_inside(scope.function, branch, outer.syntax)
-        trail = scope.tracer.trace_branch(outer, scope.function) if is_around else None
+        chain = scope.tracer.trace_branch(outer, scope.function) if is_around else None
         across = flow.arm(outer, 1 - edge) - flow.arm(outer, edge)
-        if trail and trail.origin is Origin.RANK and jumps & _jumps(across, scope, outer):
+        if chain and chain.origin is Origin.RANK and jumps & _jumps(across, scope, outer):
             return True
     return False
 

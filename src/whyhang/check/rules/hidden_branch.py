@@ -62,7 +62,7 @@ def _in_a_restricted_function(scope: Scope) -> Iterator[Fault]:
                 scope.mark(only.syntax, only.label),
                 *scope.marks_of(node, collective, "needs every rank"),
             ),
-            only.trail,
+            only.chain,
         )
 
 
@@ -71,15 +71,15 @@ def _no_sync_by_rank(scope: Scope) -> Iterator[Fault]:
     for call in calls:
         guards = scope.function.flow.guards(scope.function.node_of(call))
         branch = next((each for each, _ in guards[:1] if each.role is Role.TEST), None)
-        trail = branch and scope.tracer.trace_branch(branch, scope.function)
+        chain = branch and scope.tracer.trace_branch(branch, scope.function)
         # With a collective on one side, it is divergent_branch's to find.
         is_own = branch is not None and not any(sides_of(scope, branch))
         if (
             branch
             and is_own
-            and trail
-            and trail.origin in (Origin.DATA, Origin.CLOCK)
-            and not trail.hops[_LONGEST_TRAIL:]
+            and chain
+            and chain.origin in (Origin.DATA, Origin.CLOCK)
+            and not chain.hops[_LONGEST_TRAIL:]
         ):
             yield Fault(
                 KIND,
@@ -87,7 +87,7 @@ def _no_sync_by_rank(scope: Scope) -> Iterator[Fault]:
                 "some ranks can be in `no_sync` while the others average their gradients",
                 AGREE,
                 (scope.mark(branch.test, "can differ by rank"),),
-                trail,
+                chain,
             )
 
 
@@ -97,7 +97,7 @@ def _sharded_layers(scope: Scope) -> Iterator[Fault]:
     for skip in (
         layers.skipped_layers(scope.project, scope.function, scope.tracer) if is_sharded else ()
     ):
-        if skip.trail and severity_of(scope, skip.trail):
+        if skip.chain and severity_of(scope, skip.chain):
             yield Fault(
                 KIND,
                 Severity.WARNING,
@@ -105,6 +105,6 @@ def _sharded_layers(scope: Scope) -> Iterator[Fault]:
                 "run the layer on every rank, on an empty or a dummy input where a rank has none; "
                 "and seed a draw that decides it alike on all ranks",
                 (scope.mark(skip.decider, f"decides whether `{skip.name}` runs"),),
-                skip.trail,
+                skip.chain,
             )
             return

@@ -33,12 +33,12 @@ def find(scope: Scope) -> Iterator[Fault]:
         blocks = (spelling(call.func).lower() for call in blocks_around(scope.function, items))
         if not inside or any("join" in name or name.endswith("steps") for name in blocks):
             continue
-        trail = (
+        chain = (
             fetch.length(scope.tracer)
             if fetch
             else scope.tracer.trace(items, scope.function, Aspect.SIZE)
         )
-        if trail is None or trail.origin not in (Origin.DATA, Origin.RANK):
+        if chain is None or chain.origin not in (Origin.DATA, Origin.RANK):
             continue
         node, collective = inside[-1]
         yield Fault(
@@ -54,7 +54,7 @@ def find(scope: Scope) -> Iterator[Fault]:
                 scope.mark(items, "its length can differ by rank"),
                 *scope.marks_of(node, collective, "once in each turn"),
             ),
-            trail,
+            chain,
             "its length",
         )
 

@@ -31,8 +31,8 @@ def find(scope: Scope) -> Iterator[Fault]:
         return
     for skip in layers.skipped_layers(scope.project, scope.function, scope.tracer):
         if (
-            skip.trail
-            and severity_of(scope, skip.trail)
+            skip.chain
+            and severity_of(scope, skip.chain)
             and not layers.looks_for_unused(scope.project)
         ):
             yield Fault(
@@ -41,6 +41,6 @@ def find(scope: Scope) -> Iterator[Fault]:
                 f"`{skip.name}` can be left out on one rank, and DDP then waits for its gradients",
                 "pass `find_unused_parameters=True` to DDP, or run the layer on every batch",
                 (scope.mark(skip.decider, f"decides whether `{skip.name}` runs"),),
-                skip.trail,
+                skip.chain,
             )
             return

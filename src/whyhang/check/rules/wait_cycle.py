@@ -63,13 +63,13 @@ def _every_rank_begins_with(scope: Scope, first: ast.Call, ops: dict[ast.Call, s
     if not scope.is_under_a_rank_test(nodes[first]):
         answer = next(call for call in ops if ops[call] != ops[first])
         peer = argument(first, "dst") or argument(first, "src", 1)
-        trail = scope.tracer.trace(peer, scope.function) if peer else None
+        chain = scope.tracer.trace(peer, scope.function) if peer else None
         is_alike = flow.guards(nodes[first]) == flow.guards(nodes[answer])
         return (
             is_alike
-            and trail is not None
-            and trail.origin is Origin.RANK
-            and _wraps_round(trail.hops, peer)
+            and chain is not None
+            and chain.origin is Origin.RANK
+            and _wraps_round(chain.hops, peer)
         )
     branch = flow.guards(nodes[first])[0][0]
     arms = (flow.arm(branch, edge) for edge in (TAKEN, NOT_TAKEN))

@@ -26,7 +26,7 @@ from whyhang.model.snapshot import Witness
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import locate
-from whyhang.source.origins import Aspect, Trail, trace, trace_branch
+from whyhang.source.origins import Aspect, Chain, trace, trace_branch
 
 KIND = Kind.COLLECTIVE_MISMATCH
 _SORT = "loop in a fixed order, with `sorted(...)`"
@@ -75,8 +75,8 @@ def find(case: Case) -> Finding | None:
             f"the tensors that {words.ranks(groups[0])} passed to {calls[groups[0][0]].op} have "
             f"other sizes than those of {words.ranks(groups[-1])}, though the total is the same"
         )
-    subject, trail = _origin(case, odd, aspect)
-    fix = _SORT if trail and trail.origin is Origin.SET_ORDER else _FIXES[aspect]
+    subject, chain = _origin(case, odd, aspect)
+    fix = _SORT if chain and chain.origin is Origin.SET_ORDER else _FIXES[aspect]
     return _finding(
         case,
         slot,
@@ -84,7 +84,7 @@ def find(case: Case) -> Finding | None:
         summary,
         fix,
         "the splits differ" if aspect == "splits" else f"the {aspect} differs",
-        describe.why(case, subject, trail),
+        describe.why(case, subject, chain),
     )
 
 
@@ -138,18 +138,18 @@ def _finding(
     )
 
 
-def _origin(case: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
+def _origin(case: Case, event: Event, aspect: str) -> tuple[str, Chain | None]:
     """Why the call can differ: the order of a loop around it, or the argument that does."""
     path = locate(case.project, event.stack)
     for point in reversed(path):
         for branch, _ in point.function.flow.guards(point.node):
-            trail = (
+            chain = (
                 trace(case.project, branch.test, point.function)
                 if branch.test and branch.role is Role.LOOP
                 else None
             )
-            if trail and trail.origin is Origin.SET_ORDER:
-                return "the order of the calls", trail
+            if chain and chain.origin is Origin.SET_ORDER:
+                return "the order of the calls", chain
     call = path[-1].node.syntax if path else None
     if (
         not isinstance(call, ast.Call)
@@ -162,10 +162,10 @@ def _origin(case: Case, event: Event, aspect: str) -> tuple[str, Trail | None]:
         (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
     )
     asked = (given[:2], Aspect.SIZE) if aspect == "size" else (given[1:], Aspect.VALUE)
-    trails = (
+    chains = (
         trace(case.project, argument, path[-1].function, asked[1], callers) for argument in asked[0]
     )
-    return f"the {aspect}", next(filter(None, trails), None)
+    return f"the {aspect}", next(filter(None, chains), None)
 
 
 def _aspect(slot: Slot) -> str:

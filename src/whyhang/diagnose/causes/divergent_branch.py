@@ -52,8 +52,8 @@ def find(case: Case) -> Finding | None:
 
 def _is_accidental(case: Case, parting: Parting) -> bool:
     """Ranks are often meant to call from different lines, and then the calls are what is wrong."""
-    trail = parting.fork.trail
-    return case.mismatch is not None and trail is not None and trail.origin is not Origin.RANK
+    chain = parting.fork.chain
+    return case.mismatch is not None and chain is not None and chain.origin is not Origin.RANK
 
 
 def _at_the_branch(case: Case, parting: Parting) -> Finding:
@@ -63,7 +63,7 @@ def _at_the_branch(case: Case, parting: Parting) -> Finding:
     edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
     span = module.span(point.node.test)
     label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
-    values = sides.value_rows(case, point, fork.trail, edges)
+    values = sides.value_rows(case, point, fork.chain, edges)
     reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
     remedy = _remedy(case, parting)
     guess = () if fork.seen else (sides.INFERRED,)
@@ -79,7 +79,7 @@ def _at_the_branch(case: Case, parting: Parting) -> Finding:
         evidence=Evidence(
             excerpts=describe.excerpt(case, span, label, below=reach if 0 < reach <= 4 else 1),
             table=sides.table(case, parting, values),
-            why=describe.why(case, "the test", fork.trail),
+            why=describe.why(case, "the test", fork.chain),
             notes=(*sides.slip_note(case, parting), *guess, *([sides.LATER] if values else [])),
         ),
     )
@@ -157,7 +157,7 @@ def _move_out(case: Case, parting: Parting) -> Remedy:
 def _filled_under_a_branch(case: Case, parting: Parting) -> Finding | None:
     """The loop that ended early runs over a list or a dict to which an `if` adds."""
     fork = parting.fork
-    hops = fork.trail.hops if fork.trail else ()
+    hops = fork.chain.hops if fork.chain else ()
     pairs = [(made, guard) for made, guard in itertools.pairwise(hops) if guard.branch]
     if not pairs or fork.batches is not None:
         return None
@@ -172,13 +172,13 @@ def _filled_under_a_branch(case: Case, parting: Parting) -> Finding | None:
         case, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others}
     )
     remedy = _fill_always(case, made, guard.branch.syntax)
-    trail = fork.trail and fork.trail.after(guard)
+    chain = fork.chain and fork.chain.after(guard)
     culprits, summary = parting.culprits, f"{words.ranks(parting.culprits)} ran {call} less often"
     others = words.ranks(parting.others)
     if made.definition and made.definition.replaces:
         summary += f" than {others}, since `{name}` is set on some ranks only"
         remedy = Remedy(f"broadcast `{name}` after this `if`, so that every rank has the same")
-    elif trail and trail.origin is Origin.RANK:
+    elif chain and chain.origin is Origin.RANK:
         culprits = parting.others
         summary += (
             f" than {others}, which alone {'have' if culprits[1:] else 'has'} those items in "
@@ -202,7 +202,7 @@ def _filled_under_a_branch(case: Case, parting: Parting) -> Finding | None:
                 below=1,
             ),
             table=sides.table(case, parting, values),
-            why=describe.why(case, "the test", trail),
+            why=describe.why(case, "the test", chain),
             notes=(*sides.slip_note(case, parting), "the `if` is inferred from the source"),
         ),
     )

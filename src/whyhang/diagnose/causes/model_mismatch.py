@@ -31,7 +31,7 @@ from whyhang.model.finding import Evidence, Finding, Kind, Row, Table
 from whyhang.source import definitions
 from whyhang.source.flow import spelling
 from whyhang.source.module import Function
-from whyhang.source.origins import Trail, trace, trace_branch
+from whyhang.source.origins import Chain, trace, trace_branch
 
 KIND = Kind.MODEL_MISMATCH
 
@@ -64,7 +64,7 @@ def _finding(case: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Fi
     assert parameter is not None
     forms = tuple(each.form if each else "absent" for each in (mine, theirs))
     place = next(_places(case, parameter, is_frozen="frozen" in "".join(forms)), None)
-    span, trail = place or (describe.span_of(case, odd.stack), None)
+    span, chain = place or (describe.span_of(case, odd.stack), None)
     columns = (words.ranks(groups[0]), words.ranks(groups[-1]))
     return Finding(
         kind=KIND,
@@ -91,7 +91,7 @@ def _finding(case: Case, wraps: dict[int, Event], groups: list[list[int]]) -> Fi
                     Row("tensors", (str(len(odd.model)), str(len(usual.model)))),
                 ),
             ),
-            why=describe.why(case, "it", trail),
+            why=describe.why(case, "it", chain),
         ),
     )
 
@@ -111,7 +111,7 @@ def _first_difference(
 
 def _places(
     case: Case, parameter: Parameter, *, is_frozen: bool
-) -> Iterator[tuple[Span, Trail | None]]:
+) -> Iterator[tuple[Span, Chain | None]]:
     """Where its module is made, or parameters are frozen, if that can differ by rank."""
     made: list[tuple[Function, ast.expr, tuple[ast.expr, ...]]] = []
     for owner in reversed(parameter.owners):
@@ -129,8 +129,8 @@ def _places(
         ]
     for function, target, values in made:
         for branch, _ in function.flow.guards(function.node_of(target)):
-            if branch.test and (trail := trace_branch(case.project, branch, function)):
-                yield function.module.span(branch.test), trail
+            if branch.test and (chain := trace_branch(case.project, branch, function)):
+                yield function.module.span(branch.test), chain
         for value in values:
-            if trail := trace(case.project, value, function):
-                yield function.module.span(value), trail
+            if chain := trace(case.project, value, function):
+                yield function.module.span(value), chain

@@ -40,12 +40,12 @@ def _stayed_away(case: Case, forming: list[tuple[int, Event]]) -> Finding | None
     late = {n: rank.process for n, rank in case.ranks.items() if rank.blind and not rank.events}
     absent = tuple(n for n, p in late.items() if not (p.alive or p.has_died or p.exit_status))
     stack = forming[0][1].stack
-    trails = (
+    chains = (
         trace_branch(case.project, branch, point.function)
         for point in reversed(locate(case.project, stack))
         for branch, _ in point.function.flow.guards(point.node)
     )
-    if not absent or (trail := next(filter(None, trails), None)) is None:
+    if not absent or (chain := next(filter(None, chains), None)) is None:
         return None
     span = describe.span_of(case, stack)
     waiting = words.ranks_do(
@@ -61,6 +61,6 @@ def _stayed_away(case: Case, forming: list[tuple[int, Event]]) -> Finding | None
         'that `"RANK" in os.environ`, and not the value of the rank',
         evidence=Evidence(
             describe.excerpt(case, span, "needs every rank"),
-            why=describe.why(case, "whether it is called", trail),
+            why=describe.why(case, "whether it is called", chain),
         ),
     )

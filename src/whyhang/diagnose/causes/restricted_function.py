@@ -51,6 +51,6 @@ def _finding(
             describe.excerpt(case, span, only.label, below=1)
             + describe.excerpt(case, describe.span_of(case, call), "needs every rank"),
             describe.table(case, ranks),
-            describe.why(case, "its test", only.trail),
+            describe.why(case, "its test", only.chain),
         ),
     )

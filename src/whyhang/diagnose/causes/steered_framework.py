@@ -46,7 +46,7 @@ def find(case: Case) -> Finding | None:
     if stopped and (lever := steering.flag_behind(case.project, test)):
         return _flag_set_unevenly(case, lever, stopped, parting)
     fork = parting.fork if parting else None
-    is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.trail))
+    is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.chain))
     is_inside = len({user_frames(event.stack) for event in case.graph.unpaired.values()}) == 1
     if case.mismatch and is_inside and (lever := steering.uneven_setting(case.project)):
         return _set_up_unevenly(case, lever)
@@ -80,7 +80,7 @@ def _set_up_unevenly(case: Case, lever: Lever) -> Finding:
         evidence=Evidence(
             describe.excerpt(case, span, "differs by rank", below=1),
             describe.table(case, culprits),
-            describe.why(case, "the setting", lever.trail),
+            describe.why(case, "the setting", lever.chain),
             notes=("the line is inferred from the source",),
         ),
     )
@@ -98,7 +98,7 @@ def _no_longer_training(case: Case) -> tuple[int, ...]:
 
 def _logged_unevenly(case: Case, lever: Lever, syncing: list[int]) -> Finding:
     module, rest = lever.function.module, sorted(set(case.ranks) - set(syncing))
-    culprits = syncing if lever.trail.origin is Origin.RANK else rest
+    culprits = syncing if lever.chain.origin is Origin.RANK else rest
     span = module.span(lever.decider)
     excerpts = describe.excerpt(case, span, "differs by rank")
     if span.line != lever.action.lineno:
@@ -118,7 +118,7 @@ def _logged_unevenly(case: Case, lever: Lever, syncing: list[int]) -> Finding:
         evidence=Evidence(
             excerpts,
             describe.table(case, culprits),
-            describe.why(case, "what is logged", lever.trail),
+            describe.why(case, "what is logged", lever.chain),
             notes=(
                 "Lightning reduces each key later, on its own; the line is inferred from the "
                 "source",
@@ -151,7 +151,7 @@ def _flag_set_unevenly(
         evidence=Evidence(
             excerpts,
             describe.table(case, stopped),
-            describe.why(case, f"`{flag}`", lever.trail),
+            describe.why(case, f"`{flag}`", lever.chain),
             notes=("the line is inferred from the source, since its function has returned",),
         ),
     )
@@ -178,8 +178,8 @@ def _inside_library(case: Case, parting: Parting) -> Finding:
         evidence=Evidence(
             describe.excerpt(case, span, "calls the library")
             + describe.excerpt(deep, branch, label, below=1),
-            sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.trail, edges)),
-            describe.why(deep, "the test", fork.trail),
+            sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.chain, edges)),
+            describe.why(deep, "the test", fork.chain),
             notes=() if fork.seen else (sides.INFERRED,),
         ),
     )

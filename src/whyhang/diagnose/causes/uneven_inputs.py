@@ -49,7 +49,7 @@ def find(case: Case) -> Finding | None:
     batches = parting.fork.batches
     return _finding(case, parting.culprits, parting.others, span, batches, Evidence(
         table=sides.table(case, parting, rows if batches is None else [_batch_row(batches)]),
-        why=describe.why(case, "the loop's length", parting.fork.trail),
+        why=describe.why(case, "the loop's length", parting.fork.chain),
         notes=sides.slip_note(case, parting),
     ))  # fmt: skip
 

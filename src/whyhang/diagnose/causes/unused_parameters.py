@@ -56,11 +56,11 @@ def find(case: Case) -> Finding | None:
     names = words.listed(f"`{name}`" for name in _modules(unused)) or "some parameters"
     wrapped = describe.span_of(case, unused.wrapped_at)
     skipped = max(
-        _skipping_branches(case, unused), key=lambda skip: skip.trail is not None, default=None
+        _skipping_branches(case, unused), key=lambda skip: skip.chain is not None, default=None
     )
-    span, label, trail = wrapped, "DDP expects a gradient for every parameter", None
+    span, label, chain = wrapped, "DDP expects a gradient for every parameter", None
     if skipped is not None:
-        span, trail = skipped.function.module.span(skipped.decider), skipped.trail
+        span, chain = skipped.function.module.span(skipped.decider), skipped.chain
         label = f"kept {names} out of the loss on {words.ranks(lacking)}"
     waiting = case.graph.waiting_for(lacking) or [n for n in case.waits if n not in lacking]
     verb = "waits" if case.members.is_stalled else "waited"
@@ -76,7 +76,7 @@ def find(case: Case) -> Finding | None:
         evidence=Evidence(
             excerpts=describe.excerpt(case, span, label, below=1 if skipped else 0),
             table=describe.table(case, lacking),
-            why=describe.why(case, "the test", trail),
+            why=describe.why(case, "the test", chain),
             notes=(f"{words.amount(unused.count, 'parameter')} without a gradient: {listed}",)
             if listed
             else (),
@@ -109,7 +109,7 @@ def _from_the_source(case: Case) -> Finding | None:
         evidence=Evidence(
             describe.excerpt(case, span, f"can keep `{skip.name}` out of the loss", below=1),
             describe.table(case, past),
-            describe.why(case, "the test", skip.trail),
+            describe.why(case, "the test", skip.chain),
         ),
     )
 
@@ -188,7 +188,7 @@ def _guards_of_output(case: Case, file: str, attribute: str) -> Iterator[Skip]:
                 ]
                 for read in reads:
                     yield from (
-                        found for found in _guards(case, function, read, depth=3) if found.trail
+                        found for found in _guards(case, function, read, depth=3) if found.chain
                     )
 
 

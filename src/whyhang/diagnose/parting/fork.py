@@ -11,7 +11,7 @@ from whyhang.source import definitions, fetches
 from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN, spelling
 from whyhang.source.locate import Path, Point
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 from whyhang.source.project import Project
 
 
@@ -40,7 +40,7 @@ class Fork:
     culprit: Walker
     other: Walker
     culprit_edge: int = TAKEN
-    trail: Trail | None = None
+    chain: Chain | None = None
     seen: bool = False  # captured values, batch counts or the rank's number bear it out
     support: int = 0
     jump: ast.stmt | None = None  # the break, continue or return that the culprit took

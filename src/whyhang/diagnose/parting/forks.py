@@ -80,7 +80,7 @@ class Forks:
                 edge = min(ways) if len(ways) == 1 else 1 - min(others)
                 walkers = {edge: ways[edge], 1 - edge: others[1 - edge]}
                 forks.append(self._scales.weigh(path, walkers, len(ways) == len(others)))
-        traced = (fork for fork in forks if fork and fork.trail)
+        traced = (fork for fork in forks if fork and fork.chain)
         return max(traced, key=lambda fork: (fork.support, len(fork.path)), default=None)
 
     def _tests_in(self, rank: int, segment: Segment) -> dict[Path, dict[int, Walker]]:
@@ -115,7 +115,7 @@ class Forks:
         done = [each for each, leg in zip((one, other), legs, strict=True) if leg.start != leg.end]
         if legs[0].start == legs[1].start and len(done) == 1:
             for fork in self._along(one, other, *(replace(leg, may_stay=False) for leg in legs)):
-                if fork.trail and fork.culprit is done[0]:
+                if fork.chain and fork.culprit is done[0]:
                     yield replace(fork, support=fork.support - HINT)
 
     def _along(self, one: Walker, other: Walker, my_leg: Leg, their_leg: Leg) -> Iterator[Fork]:
@@ -134,13 +134,13 @@ class Forks:
             if fork and self._was_passed(fork, {one.rank: my_leg, other.rank: their_leg}):
                 yield fork
             is_unseen = my_leg.first_turn is None and their_leg.first_turn is None
-            is_explained = fork is not None and (fork.seen or fork.trail is not None)
+            is_explained = fork is not None and (fork.seen or fork.chain is not None)
             if path[-1].node.role is Role.LOOP and is_unseen and not is_explained:
                 # Nothing shows the loop to be shorter, so an exception may have cut its last turn.
                 fetch = (*path[:-1], Point(path[-1].function, _fetch_of(path[-1])))
                 turn = [Leg(fetch, leg.end, TAKEN) for leg in (my_leg, their_leg)]
                 yield from self._caught(one, other, *turn)
-            elif fork and fork.deed is Deed.SKIPPED and not fork.trail and _only_counts(path[-1]):
+            elif fork and fork.deed is Deed.SKIPPED and not fork.chain and _only_counts(path[-1]):
                 # Both went in, and the counters differ because one has got out again.
                 turn = [Leg(path, leg.end, 1 - fork.culprit_edge) for leg in (my_leg, their_leg)]
                 yield from (

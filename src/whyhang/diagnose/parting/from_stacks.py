@@ -46,7 +46,7 @@ def at_the_mismatch(project: Project, members: Membership, pairing: Pairing) -> 
     """For a journal whose routes tell nothing, as through generators and callbacks."""
     events = pairing.mismatch.events if pairing.mismatch else {}
     fork = _best(project, members, events, events)
-    return fork if fork and fork.trail and fork.deed is not Deed.OTHER_CALL else None
+    return fork if fork and fork.chain and fork.deed is not Deed.OTHER_CALL else None
 
 
 def _best(
@@ -98,27 +98,27 @@ def _weigh(
     callers = tuple(
         (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
     )
-    trail = trace_branch(project, point.node, point.function, callers)
+    chain = trace_branch(project, point.node, point.function, callers)
     if point.node.role is Role.LOOP:
         items = trace(project, _test(point.node), point.function, callers=callers)
-        if trail or (items and items.origin is Origin.DATA):
-            support = _SHORTER_LOOP if trail else _OVER_DATA
-            yield Fork(path, Deed.RAN_OUT, absent, caller, 1 - edge, trail, support=support)
+        if chain or (items and items.origin is Origin.DATA):
+            support = _SHORTER_LOOP if chain else _OVER_DATA
+            yield Fork(path, Deed.RAN_OUT, absent, caller, 1 - edge, chain, support=support)
         return
     fits = [_fits(project, members, point, way, walker) for way, walker in walkers.items()]
-    if trail is None or (trail.origin is Origin.RANK and (False in fits or is_across)):
+    if chain is None or (chain.origin is Origin.RANK and (False in fits or is_across)):
         return
     jump, seen = jump_on(point, 1 - edge), all(fits)
-    support = _BORNE_OUT if seen else _BY_CHANCE if trail.origin is Origin.RANDOM else _TRACED
+    support = _BORNE_OUT if seen else _BY_CHANCE if chain.origin is Origin.RANDOM else _TRACED
     support -= 2 * fits.count(False)
     if is_across:
-        yield Fork(path, Deed.OTHER_CALL, absent, caller, 1 - edge, trail, seen, support)
+        yield Fork(path, Deed.OTHER_CALL, absent, caller, 1 - edge, chain, seen, support)
     elif _leaves_a_loop(point, jump):
-        yield Fork(path, Deed.LEFT_LOOP, absent, caller, 1 - edge, trail, seen, support, jump)
-    elif trail.origin is Origin.RANK:
-        yield Fork(path, Deed.EXTRA_CALL, caller, absent, edge, trail, seen, _UNDER_A_RANK_TEST)
+        yield Fork(path, Deed.LEFT_LOOP, absent, caller, 1 - edge, chain, seen, support, jump)
+    elif chain.origin is Origin.RANK:
+        yield Fork(path, Deed.EXTRA_CALL, caller, absent, edge, chain, seen, _UNDER_A_RANK_TEST)
     else:
-        yield Fork(path, Deed.SKIPPED, absent, caller, 1 - edge, trail, seen, support, jump)
+        yield Fork(path, Deed.SKIPPED, absent, caller, 1 - edge, chain, seen, support, jump)
 
 
 def _fits(

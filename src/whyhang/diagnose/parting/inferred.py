@@ -98,9 +98,9 @@ def silent_backward(project: Project, segments: dict[int, Segment]) -> Fork | No
     for function in project.functions:
         for part in filter(_keeps_gradients_local, function.parts):
             for branch, edge in function.flow.guards(function.node_of(part)):
-                if branch.role is Role.TEST and (trail := trace_branch(project, branch, function)):
+                if branch.role is Role.TEST and (chain := trace_branch(project, branch, function)):
                     path = (Point(function, branch),)
-                    return Fork(path, Deed.NO_GRADIENTS, culprit, innocent, edge, trail)
+                    return Fork(path, Deed.NO_GRADIENTS, culprit, innocent, edge, chain)
     return None
 
 
@@ -131,16 +131,16 @@ def _keeping_from(project: Project, path: Path, culprit: Walker, other: Walker) 
     """The branches that the path is under. A test on the rank only gives each rank its part."""
     for depth, point in enumerate(path):
         for branch, edge in point.function.flow.guards(point.node):
-            trail = trace_branch(project, branch, point.function)
-            if trail is None or trail.origin is Origin.RANK:
+            chain = trace_branch(project, branch, point.function)
+            if chain is None or chain.origin is Origin.RANK:
                 continue
             at = (*path[:depth], Point(point.function, branch))
             if branch.role is Role.LOOP:
-                yield Fork(at, Deed.RAN_OUT, culprit, other, 1 - edge, trail)
+                yield Fork(at, Deed.RAN_OUT, culprit, other, 1 - edge, chain)
             else:
                 jump = jump_on(at[-1], 1 - edge)
                 deed = Deed.LEFT_LOOP if isinstance(jump, ast.Break) else Deed.SKIPPED
-                yield Fork(at, deed, culprit, other, 1 - edge, trail, jump=jump)
+                yield Fork(at, deed, culprit, other, 1 - edge, chain, jump=jump)
 
 
 def _shortfall(members: Membership, culprit: int, other: int) -> int | None:

@@ -62,7 +62,7 @@ def _is_a_stages_role(pairing: Pairing, graph: WaitGraph, fork: Fork) -> bool:
     """Ranks that only exchange messages are meant to go different ways by their number."""
     waits = [graph.waits.get(walker.rank) for walker in (fork.culprit, fork.other)]
     is_pairwise = all(wait and wait.call.lane.is_pairwise for wait in waits)
-    is_by_rank = fork.trail is not None and fork.trail.origin is Origin.RANK
+    is_by_rank = fork.chain is not None and fork.chain.origin is Origin.RANK
     return is_pairwise and is_by_rank and bool(graph.cycle) and pairing.mismatch is None
 
 
@@ -128,7 +128,7 @@ class _Search:
     def at(self, position: int) -> Parting | None:
         """A skipped call can pair wrongly for a long time, so the stall's place may be innocent."""
         here = self._explain(position, position)
-        is_plain = here and here.fork.seen and (here.fork.trail or here.fork.deed is Deed.RAN_OUT)
+        is_plain = here and here.fork.seen and (here.fork.chain or here.fork.deed is Deed.RAN_OUT)
         if is_plain and self._are_in_step(position - 1):
             return here
         return self._look_back(position) or self._beyond_the_journal(position - 1) or here
@@ -283,8 +283,8 @@ def _outcomes(segment: Segment) -> tuple[State, ...]:
 def _is_slip(fork: Fork) -> bool:
     """Whether the fork left one rank a call ahead of the other."""
     if fork.deed is Deed.RAN_OUT:
-        return fork.seen or fork.trail is not None
-    return fork.deed is Deed.CAUGHT or (fork.deed is not Deed.OTHER_CALL and fork.trail is not None)
+        return fork.seen or fork.chain is not None
+    return fork.deed is Deed.CAUGHT or (fork.deed is not Deed.OTHER_CALL and fork.chain is not None)
 
 
 def _was_cut_short(members: Membership, pairing: Pairing, graph: WaitGraph, number: int) -> bool:

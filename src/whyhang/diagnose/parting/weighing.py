@@ -15,7 +15,7 @@ from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, reach
 from whyhang.source.jumps import jump_on, loops_around
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point, locate
-from whyhang.source.origins import Trail, trace_branch
+from whyhang.source.origins import Chain, trace_branch
 from whyhang.source.project import Project
 from whyhang.source.routes import Map
 
@@ -42,21 +42,21 @@ class Scales:
         callers = tuple(
             (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
         )
-        trail = trace_branch(self._project, point.node, point.function, callers)
+        chain = trace_branch(self._project, point.node, point.function, callers)
         traced = (
-            0 if trail is None else _TRACED_TO_CHANCE if trail.origin is Origin.RANDOM else _TRACED
+            0 if chain is None else _TRACED_TO_CHANCE if chain.origin is Origin.RANDOM else _TRACED
         )
         seen = agreeing == len(walkers)
         support = (
             traced + (SEEN if seen else agreeing * HINT) + HINT * (is_only_way + (not all(calls)))
         )
-        if point.node.role is Role.LOOP and not (trail or seen):
+        if point.node.role is Role.LOOP and not (chain or seen):
             support -= HINT
-        deed, edge, jump = self._deed(path, walkers, calls, trail)
+        deed, edge, jump = self._deed(path, walkers, calls, chain)
         last = self._last_batch(path, walkers[edge]) if deed is Deed.RAN_OUT and seen else None
         batches = last.batch - 1 if last else None
         return Fork(
-            path, deed, walkers[edge], walkers[1 - edge], edge, trail, seen, support, jump, batches
+            path, deed, walkers[edge], walkers[1 - edge], edge, chain, seen, support, jump, batches
         )
 
     def is_ruled_out(self, point: Point, edge: int, walker: Walker) -> bool:
@@ -111,7 +111,7 @@ class Scales:
         return len(walkers) if lengths[0] > lengths[1] else 0
 
     def _deed(
-        self, path: Path, walkers: dict[int, Walker], calls: list[bool], trail: Trail | None
+        self, path: Path, walkers: dict[int, Walker], calls: list[bool], chain: Chain | None
     ) -> tuple[Deed, int, ast.stmt | None]:
         point = path[-1]
         if point.node.role is Role.LOOP:
@@ -127,7 +127,7 @@ class Scales:
         if all(calls):
             return Deed.OTHER_CALL, TAKEN, None
         calling = calls.index(True)
-        if trail and trail.origin is Origin.RANK:
+        if chain and chain.origin is Origin.RANK:
             return Deed.EXTRA_CALL, calling, jumps[1 - calling]
         return Deed.SKIPPED, 1 - calling, jumps[1 - calling]
 

@@ -72,7 +72,7 @@ def agree(case: Case, fork: Fork) -> Remedy:
 
 def _at_the_source(fork: Fork, dialect: Dialect) -> Remedy | None:
     """Where a vote would end the hang, but let the replicas drift apart."""
-    origin, test = fork.trail and fork.trail.origin, fork.point.node.test
+    origin, test = fork.chain and fork.chain.origin, fork.point.node.test
     if origin is Origin.GRADIENT:
         return Remedy(
             "reduce every parameter's gradient on every rank, with zeros where a rank has none:\n"
@@ -94,13 +94,13 @@ def _average(case: Case, fork: Fork, dialect: Dialect) -> Remedy | None:
     """If the test rests on one measurement, such as a validation loss, share that."""
     function, module = fork.point.function, fork.point.function.module
     if (
-        fork.trail is None
-        or fork.trail.origin is not Origin.DATA
+        fork.chain is None
+        or fork.chain.origin is not Origin.DATA
         or isinstance(fork.jump, ast.Continue)
     ):
         return None
     values = known(case.members, fork.other.rank, function).values
-    for hop in reversed(fork.trail.hops):
+    for hop in reversed(fork.chain.hops):
         made, name = hop.definition, module.quote(hop.syntax) if hop.function is function else ""
         statement = made and made.node.syntax
         is_float = name in values and values[name].type == "float"
@@ -143,7 +143,7 @@ def _vote(case: Case, fork: Fork, statement: ast.If | ast.While, dialect: Dialec
     ]
     if any(isinstance(b.syntax, ast.If) and trace_branch(case.project, b, function) for b in outer):
         return None  # not every rank gets here
-    if fork.trail and fork.trail.origin is Origin.RANK:
+    if fork.chain and fork.chain.origin is Origin.RANK:
         return None
     condition = module.quote(statement.test)
     if not isinstance(statement.test, ast.Compare | ast.UnaryOp):
@@ -172,7 +172,7 @@ def _vote(case: Case, fork: Fork, statement: ast.If | ast.While, dialect: Dialec
 def _hoist(fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
     """One rank decides for all, so it has to tell the others."""
     module, jump = fork.point.function.module, fork.jump
-    is_rank_test = fork.trail is not None and fork.trail.origin is Origin.RANK
+    is_rank_test = fork.chain is not None and fork.chain.origin is Origin.RANK
     if (
         not is_rank_test
         or jump is None

@@ -26,7 +26,7 @@ from whyhang.model.finding import Excerpt, Row, Table
 from whyhang.source import showing
 from whyhang.source.flow import Role
 from whyhang.source.locate import locate
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 
 _MOST_COLUMNS = 4
 _NOWHERE = "an unknown line"
@@ -247,8 +247,8 @@ def while_others_wait(case: Case, culprits: Iterable[int]) -> str:
     )
 
 
-def why(case: Case, subject: str, trail: Trail | None) -> str:
-    return showing.why(subject, trail, lambda span: place(case, span))
+def why(case: Case, subject: str, chain: Chain | None) -> str:
+    return showing.why(subject, chain, lambda span: place(case, span))
 
 
 def relative(case: Case, span: Span | None) -> Span | None:

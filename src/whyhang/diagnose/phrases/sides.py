@@ -16,7 +16,7 @@ from whyhang.model.process import Values
 from whyhang.source import evaluate
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.locate import Point
-from whyhang.source.origins import Trail
+from whyhang.source.origins import Chain
 
 _MOST_VALUES = 5
 INFERRED = "the branch is inferred from the source and the ranks' last calls"
@@ -29,13 +29,13 @@ def table(case: Case, parting: Parting, rows: list[Row]) -> Table:
 
 
 def value_rows(
-    case: Case, point: Point, trail: Trail | None, sides: dict[int, tuple[int, ...]]
+    case: Case, point: Point, chain: Chain | None, sides: dict[int, tuple[int, ...]]
 ) -> list[Row]:
     """The variables behind a branch. `sides` is the ranks that took each edge, by column."""
     test, function = point.node.test, point.function
     if test is None:
         return []
-    nearby = [hop.syntax for hop in (trail.hops if trail else ()) if hop.function is function]
+    nearby = [hop.syntax for hop in (chain.hops if chain else ()) if hop.function is function]
     expressions = [test, *(syntax for syntax in nearby if isinstance(syntax, ast.expr))]
     read = [
         [_readings(expressions, values) for values in _fitting(case, point, edge, ranks)]
