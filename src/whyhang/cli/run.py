@@ -53,12 +53,21 @@ def _seconds(context: click.Context, parameter: click.Parameter, given: str | No
         "./whyhang-runs]"
     ),
 )
+@click.option(
+    "--trace/--no-trace",
+    default=None,
+    help=(
+        "Record which lines of your code each rank runs, so that the branch need not be inferred.  "
+        "[default: on if the job runs Python 3.12 or later]"
+    ),
+)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
     timeout: float | None,
     keep: bool,
     on_hang: str | None,
     out: Path | None,
+    trace: bool | None,
     command: tuple[str, ...],
 ) -> int:
     """Run a job as it is, and explain it if it hangs.
@@ -78,7 +87,7 @@ def run(
             "nothing to run; put the job's command after `--`, as in `whyhang run -- torchrun "
             "train.py`"
         )
-    return watch_command(command, out, timeout=timeout, keep=keep, on_hang=on_hang)[1]
+    return watch_command(command, out, timeout=timeout, keep=keep, on_hang=on_hang, trace=trace)[1]
 
 
 def watch_command(
@@ -88,6 +97,7 @@ def watch_command(
     timeout: float | None = None,
     keep: bool = False,
     on_hang: str | None = None,
+    trace: bool | None = None,
 ) -> tuple[Report, int]:
     if sys.platform != "linux":
         raise click.UsageError(
@@ -106,7 +116,7 @@ def watch_command(
     except UnusableFolder as error:
         raise click.UsageError(str(error)) from error
     try:
-        watch = Wrapping(command, folder, Options(timeout, keep, on_hang=on_hang))
+        watch = Wrapping(command, folder, Options(timeout, keep, on_hang=on_hang, trace=trace))
     except OSError as error:
         folder.abandon()
         hint = (

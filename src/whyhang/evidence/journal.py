@@ -10,15 +10,16 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from whyhang.evidence import notes
+from whyhang.evidence import notes, trail
 from whyhang.evidence.forks import own_part
 from whyhang.evidence.versions import Versioned
 from whyhang.model.code import Frame, Stack
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State, StreamWait, Unused
 from whyhang.model.process import Process, Raised
 from whyhang.model.snapshot import Rank
-from whyhang.probe import layout
+from whyhang.probe import layout, trail_layout
 
+GLANCE = 256  # events per rank: enough to see who waits for whom, and read without the trail
 _ACTS = {code: Act(kind) for code, kind in enumerate(layout.KINDS) if code != layout.STREAM_WAIT}
 _STATES = {code: State(name) for code, name in enumerate(layout.STATES) if code != layout.REJECTED}
 
@@ -81,7 +82,7 @@ class Journal:
             self._ring.close()
             self._ring = None
         self._notes, self._stacks = {}, {}
-        for suffix in (layout.NOTES, layout.RING):
+        for suffix in (layout.NOTES, layout.RING, trail_layout.SUFFIX):
             with contextlib.suppress(OSError):
                 self.file.with_suffix(suffix).unlink()
 
@@ -132,7 +133,15 @@ class Journal:
                 each for each in lanes if (each.members, each.index) in membership.aborted
             ),
             refused=history.refused,
+            trail=trail.read(self.file.with_suffix(trail_layout.SUFFIX), self._name)
+            if latest > GLANCE
+            else None,
         )
+
+    def _name(self, note_id: int) -> str:
+        if note_id not in self._notes:
+            self.refresh()
+        return getattr(self._notes.get(note_id), "text", "")
 
     def history(self, membership: Membership, latest: int = layout.RECORD_SLOTS) -> History:
         head = self.head
@@ -221,6 +230,8 @@ class Journal:
             case notes.ModulesNote():
                 self.modules.update(note.files)
                 self.user_files.update(note.files.values())
+            case notes.NameNote() if note.text.startswith("/"):
+                self.user_files.add(note.text)
             case notes.OffNote():
                 self._lost_sight |= note.vital
             case notes.WorldNote() | notes.GroupNote() | notes.LaneNote() | notes.AbortNote():

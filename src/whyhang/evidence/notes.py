@@ -98,6 +98,10 @@ class AbortNote(_Note, tag="abort", frozen=True):
     group: int
 
 
+class NameNote(_Note, tag="name", frozen=True):
+    text: str  # a file's path or an exception's type, for the trail
+
+
 class OffNote(_Note, tag="off", frozen=True):
     watches: str
     vital: bool
@@ -106,7 +110,7 @@ class OffNote(_Note, tag="off", frozen=True):
 Note = (
     ProcessNote | WorldNote | GroupNote | LaneNote | FormNote | StackNote | ModulesNote
     | UnusedNote | FailureNote | ExitNote | OffNote | ModelNote | UnsyncedNote | HooksNote
-    | FeatureNote | AbortNote
+    | FeatureNote | AbortNote | NameNote
 )  # fmt: skip
 decode_note = json.Decoder(Note).decode
 

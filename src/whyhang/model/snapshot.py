@@ -7,6 +7,7 @@ from msgspec import Struct
 from whyhang.model.code import Stack
 from whyhang.model.events import Event, Lane, StreamWait
 from whyhang.model.process import Process
+from whyhang.model.trail import Trail
 
 
 class Queue(Struct, frozen=True):
@@ -41,6 +42,7 @@ class Rank(Struct, frozen=True):
     devices: Devices = Devices()
     aborted: tuple[Lane, ...] = ()
     refused: Event | None = None  # its last call, if the backend raised instead of making it
+    trail: Trail | None = None
 
 
 class Condition(str, Enum):

@@ -92,13 +92,15 @@ def is_watching() -> bool:
     return any(type(finder).__name__ == ImportWatch.__name__ for finder in sys.meta_path)
 
 
-def environment(folder: str) -> dict[str, str]:
+def environment(folder: str, trace: bool | None = None) -> dict[str, str]:
     """The variables that start the probe in every Python that inherits them."""
     from .layout import FOLDER_VARIABLE
+    from .trail_layout import VARIABLE
 
     boot = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
     path = os.pathsep.join(filter(None, (boot, os.environ.get("PYTHONPATH"))))
-    return {"PYTHONPATH": path, FOLDER_VARIABLE: folder}
+    asked = {} if trace is None else {VARIABLE: str(int(trace))}
+    return {"PYTHONPATH": path, FOLDER_VARIABLE: folder} | asked
 
 
 def _replace_copies(originals: dict[str, Any], current: dict[str, Any]) -> None:

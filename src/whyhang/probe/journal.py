@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from _thread import get_native_id
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -27,7 +28,7 @@ class Journal:
     def _begin(self, fork: identity.Fork | None) -> None:
         self.ring: mmap.mmap | None = None
         self._fork = fork
-        self._path = os.path.join(self.folder, f"{os.getpid()}-{time.monotonic_ns()}")
+        self.path = os.path.join(self.folder, f"{os.getpid()}-{time.monotonic_ns()}")
         self.introduced = False
         self._serials = itertools.count(1)
         self.head = 0
@@ -36,6 +37,7 @@ class Journal:
         self._codes: list[object] = []
         self._errors = 0
         self._said: dict[object, int] = {}
+        self.on_event: Callable[[int, int, int], object] | None = None  # serial, kind and detail
 
     def begin_after_fork(self, lost_threads: list[list[stacks.Place]]) -> None:
         """The child writes nothing until it has something to say: most are loader workers."""
@@ -55,7 +57,7 @@ class Journal:
         note_id = next(self._note_ids)
         line = (json.dumps({"note": kind, "id": note_id, **fields}) + "\n").encode()
         # Opened each time: a program may close descriptors that it does not know.
-        with open(self._path + layout.NOTES, "ab", buffering=0) as file:
+        with open(self.path + layout.NOTES, "ab", buffering=0) as file:
             if file.write(line) != len(line):
                 raise OSError("the disk is full")
         return note_id
@@ -74,7 +76,7 @@ class Journal:
     def open_ring(self) -> None:
         if self.ring is not None:
             return
-        with open(self._path + layout.RING, "x+b") as file:
+        with open(self.path + layout.RING, "x+b") as file:
             # Writing to a hole in a mapped file is SIGBUS on a full disk.
             os.posix_fallocate(file.fileno(), 0, layout.RING_SIZE)
             self.ring = mmap.mmap(file.fileno(), layout.RING_SIZE)
@@ -140,6 +142,8 @@ class Journal:
             stack, time.monotonic(), detail, *call, serial,
         )  # fmt: skip
         layout.HEAD.pack_into(ring, 0, self.head)
+        if self.on_event:
+            self.on_event(serial, kind, detail)
         return serial
 
     def count(self, lane: int, calls: int) -> None:

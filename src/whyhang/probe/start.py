@@ -16,7 +16,7 @@ from .pulse import Pulse
 
 _WATCHES = (
     "collectives", "streams", "DDP", "backward", "stacks", "exceptions", "batches",
-    "optimizer steps",
+    "optimizer steps", "lines",
 )  # fmt: skip
 
 
@@ -43,7 +43,7 @@ class Probe:
 
     def hook_process(self) -> None:
         """What every process gets. Collectives are left alone until the process becomes a rank."""
-        from . import agent, backward, collectives, ddp, failures, progress, streams, waits
+        from . import agent, backward, collectives, ddp, failures, progress, streams, tracers, waits
 
         journal, guards = self.journal, self.guards
         journal.introduce()
@@ -57,6 +57,7 @@ class Probe:
         mark = guards["streams"](self.streams.mark_progress)
         self.progress = progress.Progress(journal, self.models, mark)
         self.failures = failures.Failures(journal)
+        self._tracing = tracers.Tracing(journal, guards["lines"])
         self.agent = agent.Agent(journal, guards["stacks"], self.streams, self._switch_off)
         guards["collectives"](hide_from_dynamo)(*probe_code())
         if not guards["collectives"].on:
@@ -77,6 +78,7 @@ class Probe:
             if self.streams.are_there:
                 self._took |= hooks.install(table.of_streams(self))
         self.journal.note_once("hooks", "hooks", took=self._took)
+        self.guards["lines"](self._tracing.start)()
 
     def _before_fork(self) -> None:
         tops = sys._current_frames()
@@ -85,6 +87,7 @@ class Probe:
 
     def _after_fork(self) -> None:
         self.journal.begin_after_fork(self._other_threads)
+        self._tracing.forget()
         for part in (self.models, self.backwards, self._groups, self.streams, self.waits):
             part.forget()
 

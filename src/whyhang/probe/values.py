@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from . import tracers
+
 _MOST_VALUES = 400
 _DEEPEST = 2
 _SIZED = (list, tuple, dict, set, frozenset, range, collections.deque, collections.OrderedDict,
@@ -45,12 +47,15 @@ def _locals(frame: types.FrameType) -> dict[str, Any]:
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
     # Here reading f_locals refills the dict of locals(), which then keeps the values alive.
-    if frame.f_trace is not None or _SEES_LOCALS.intersection(frame.f_code.co_names):
+    is_traced = frame.f_trace is not None
+    if (is_traced and not tracers.is_ours(frame)) or _SEES_LOCALS.intersection(
+        frame.f_code.co_names
+    ):
         return {}
     shared = frame.f_locals
     copy = dict(shared)
     if sys.getrefcount(shared) <= 3:  # the frame's, ours and the argument
-        shared.clear()
+        tracers.READ_LOCALS.append(shared) if is_traced else shared.clear()
     return copy
 
 

@@ -25,8 +25,6 @@ from whyhang.processes.tree import Tree, ancestors
 from whyhang.watcher.sightings import Sightings
 from whyhang.watcher.silence import Silence
 
-GLANCE = 256  # events per rank: enough to see who waits for whom
-
 
 class Observer:
     def __init__(self, folder: Path, program: str) -> None:
@@ -136,7 +134,7 @@ class Observer:
             events = tuple(event for event in rank.events if event.time < began) + before.events
             seen = self._sightings.get(before.process.pid) or before.process
             process = replace(before.process, threads=seen.threads, keeps_gil=seen.keeps_gil)
-            ranks.append(replace(before, events=events, process=process))
+            ranks.append(replace(before, events=events, process=process, trail=rank.trail))
         return replace(earlier, ranks=tuple(ranks)) if ranks else earlier
 
     def _rank(self, seat: Seat, latest: int) -> Rank:

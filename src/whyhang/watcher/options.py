@@ -9,3 +9,4 @@ class Options:
     keep: bool = False
     notebook: bool = False
     on_hang: str | None = None
+    trace: bool | None = None  # None leaves it to the job's Python

@@ -22,7 +22,7 @@ class Wrapping(Watch):
         super().__init__(os.path.basename(command[0]), folder, options)
         self._show_at: float | None = None
         try:
-            variables = os.environ | environment(str(folder.journal))
+            variables = os.environ | environment(str(folder.journal), options.trace)
             self._command = Command(command, variables, self._signals)
         except OSError:
             self._signals.close()

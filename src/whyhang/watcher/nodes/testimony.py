@@ -7,6 +7,7 @@ import time
 from msgspec.structs import replace
 
 from whyhang.evidence import network
+from whyhang.evidence.journal import GLANCE
 from whyhang.evidence.nodes import views
 from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.nodes.views import Key, View
@@ -15,7 +16,7 @@ from whyhang.model import launch
 from whyhang.model.finding import Report
 from whyhang.model.snapshot import Snapshot, World
 from whyhang.probe import layout
-from whyhang.watcher.observer import GLANCE, Observer
+from whyhang.watcher.observer import Observer
 from whyhang.watcher.run_folder import RunFolder
 
 _MOST_CLOSED = 4

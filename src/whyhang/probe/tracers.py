@@ -1,0 +1,193 @@
+"""Has Python tell the trail of each line, call and exception in the user's own code.
+
+From Python 3.12 that is `sys.monitoring`, which costs nothing in libraries and is shared with other
+tools. Before, it is the one trace function of a thread, which a debugger or coverage.py may need.
+"""
+
+import atexit
+import os
+import sys
+from _thread import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+from . import stacks, trail_layout
+from .files import library_path
+from .guard import Guard, say
+from .journal import Journal
+from .trail import ENTERED, LEFT, Trail
+
+_MONITORING: Any = getattr(sys, "monitoring", None)
+_FREE_TOOLS = (4, 3)  # the others are for debuggers, coverage, profilers and optimizers
+_STANDS_BACK = "keeps no trail, since a debugger or another tool is tracing it"
+# Python writes a traced frame's locals() back after each event, so only its own thread empties it.
+READ_LOCALS: list[dict[str, Any]] = []
+
+
+class Tracing:
+    def __init__(self, journal: Journal, guard: Guard) -> None:
+        self._journal, self._guard = journal, guard
+        self._source: _Monitor | _TraceFunction | None = None
+        atexit.register(self.forget)  # before Python takes its modules apart
+
+    def start(self) -> None:
+        """In the thread that makes its process a rank."""
+        is_wanted = os.environ.get(trail_layout.VARIABLE, "1" if _MONITORING else "0") == "1"
+        if self._source or not is_wanted:
+            return
+        kind = _Monitor if _MONITORING else _TraceFunction
+        if not kind.is_free():
+            self._guard.switch_off()
+            say(_STANDS_BACK)
+            return
+        running = [frame for frame in stacks.frames_from(sys._getframe()) if _is_users(frame)]
+        self._source = kind(Trail(self._journal, self._guard), running)
+        self._journal.on_event = self._on_event
+
+    def _on_event(self, serial: int, kind: int, detail: int) -> None:
+        if (source := self._source) is None:
+            return
+        is_displaced = source.is_displaced()
+        if self._guard.on and source.trail.thread and not is_displaced:
+            source.trail.event(serial, kind, detail)
+            return
+        if is_displaced:
+            say(_STANDS_BACK)
+        self._guard.switch_off()
+        source.trail.stop()
+        self.forget()
+
+    def forget(self) -> None:
+        """It leaves the file alone, which a forked child shares with its parent."""
+        source, self._source = self._source, None
+        if source:
+            source.trail.close()
+            source.remove()
+
+
+def is_ours(frame: FrameType) -> bool:
+    return getattr(frame.f_trace, "__module__", None) == __name__
+
+
+def _is_users(frame: FrameType) -> bool:
+    """But for lambdas and comprehensions, which are part of their line, and generated kernels."""
+    code, module = frame.f_code, frame.f_globals.get("__name__")
+    is_inline = code.co_name[:1] == "<" and code.co_name != "<module>"
+    is_generated = isinstance(module, str) and module.startswith("torch.")
+    return not is_inline and not is_generated and library_path(code.co_filename) is None
+
+
+def _free_tool() -> int | None:
+    return next((n for n in _FREE_TOOLS if _MONITORING.get_tool(n) in (None, "whyhang")), None)
+
+
+class _Monitor:
+    @staticmethod
+    def is_free() -> bool:
+        return _free_tool() is not None
+
+    def __init__(self, trail: Trail, running: list[FrameType]) -> None:
+        events, tool = _MONITORING.events, _free_tool()
+        self.trail, self._tables, self._tool = trail, trail.tables, tool
+        self._record = trail.recorder(_MONITORING.DISABLE)
+        if _MONITORING.get_tool(tool) is None:
+            _MONITORING.use_tool_id(tool, "whyhang")
+        else:
+            _MONITORING.restart_events()  # those that this process's parent had switched off
+        callbacks = {
+            events.LINE: self._record,
+            events.PY_START: self._starts, events.PY_RESUME: self._starts,
+            events.PY_RETURN: self._leaves, events.PY_YIELD: self._leaves,
+            events.RAISE: self._raises, events.PY_UNWIND: self._unwinds,
+            events.PY_THROW: self._is_thrown_into,
+        }  # fmt: skip
+        for event, callback in callbacks.items():
+            _MONITORING.register_callback(tool, event, callback)
+        for frame in running:
+            self._follow(frame.f_code)
+        _MONITORING.set_events(
+            tool, events.PY_START | events.RAISE | events.PY_UNWIND | events.PY_THROW
+        )
+
+    def is_displaced(self) -> bool:
+        return False
+
+    def remove(self) -> None:
+        _MONITORING.set_events(self._tool, 0)
+
+    def _follow(self, code: CodeType) -> None:
+        events = _MONITORING.events
+        self.trail.follow(code)
+        _MONITORING.set_local_events(
+            self._tool, code, events.LINE | events.PY_RETURN | events.PY_YIELD | events.PY_RESUME
+        )
+
+    def _starts(self, code: CodeType, _: int) -> object:
+        if id(code) not in self._tables:
+            if not self.trail.thread or not _is_users(sys._getframe(1)):
+                return _MONITORING.DISABLE
+            self._follow(code)
+        return self._record(code, ENTERED)
+
+    def _leaves(self, code: CodeType, _: int, value: object) -> object:
+        return self._record(code, LEFT)
+
+    # These three come from libraries too, and cannot be switched off there.
+    def _raises(self, code: CodeType, _: int, error: BaseException) -> None:
+        if id(code) in self._tables:
+            self._record(code, (sys._getframe(1).f_lineno or 0, type(error).__name__))
+
+    def _unwinds(self, code: CodeType, _: int, error: BaseException) -> None:
+        if id(code) in self._tables:
+            self._record(code, LEFT)
+
+    def _is_thrown_into(self, code: CodeType, _: int, error: BaseException) -> None:
+        if id(code) in self._tables:
+            self._record(code, ENTERED)
+
+
+class _TraceFunction:
+    @staticmethod
+    def is_free() -> bool:
+        return sys.gettrace() is None
+
+    def __init__(self, trail: Trail, running: list[FrameType]) -> None:
+        self.trail, self._record = trail, trail.recorder(None)
+        self._libraries: set[str] = set()
+        for frame in running:
+            trail.follow(frame.f_code)
+            frame.f_trace = self._inside
+        sys.settrace(self._starts)
+
+    def is_displaced(self) -> bool:
+        if get_ident() != self.trail.thread:
+            return False
+        while READ_LOCALS:
+            READ_LOCALS.pop().clear()
+        return sys.gettrace() != self._starts
+
+    def remove(self) -> None:
+        if sys.gettrace() == self._starts:
+            sys.settrace(None)
+
+    def _starts(self, frame: FrameType, event: str, _: Any) -> Any:
+        code = frame.f_code
+        if code.co_filename in self._libraries:
+            return None
+        if id(code) not in self.trail.tables:
+            if library_path(code.co_filename) is not None:
+                self._libraries.add(code.co_filename)
+            if not self.trail.thread or not _is_users(frame):
+                return None
+            self.trail.follow(code)
+        self._record(code, ENTERED)
+        return self._inside
+
+    def _inside(self, frame: FrameType, event: str, given: Any) -> Any:
+        if event == "line":
+            self._record(frame.f_code, frame.f_lineno or 0)
+        elif event == "return":
+            self._record(frame.f_code, LEFT)
+        else:
+            self._record(frame.f_code, (frame.f_lineno or 0, given[0].__name__))
+        return frame.f_trace
