@@ -217,6 +217,22 @@ def test_a_pending_timer_may_yet_break_a_cycle(jobs):
     jobs.run(jobs.forked(text)).assert_healthy()
 
 
+def test_an_alarm_may_yet_break_a_cycle_of_other_threads(jobs):
+    text = script("""
+    def train():
+        if rank == 1:
+            dist.recv(torch.ones(1), 0)
+        dist.barrier()
+
+    if rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: dist.send(torch.ones(1), 1))
+        signal.alarm(4)
+    (trainer := threading.Thread(target=train)).start()
+    trainer.join()
+    """)
+    jobs.run(jobs.forked(text)).assert_healthy()
+
+
 def test_batches_and_steps_on_one_rank_count_as_progress(jobs):
     text = script("""
     if rank == 0:

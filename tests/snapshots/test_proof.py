@@ -107,11 +107,12 @@ def test_what_is_not_understood_withholds_the_proof_and_is_named(body, reason):
         ("dist.shrink_group([1])", True),
         ("dist.group.WORLD.abort()", True),
         ("group._get_backend(device).abort()", True),
+        ("on_frame = ctypes.CFUNCTYPE(None)(receive)", True),
         ("os.abort()", False),
         ("pass  # no dist.shrink_group([1]) here", False),
     ],
 )
-def test_code_that_can_abort_a_group_withholds_the_proof(line, withholds):
+def test_code_that_can_release_a_rank_unseen_withholds_the_proof(line, withholds):
     found = graph(stalled(f"{CYCLE}\ndef recover():\n    {line}", 2))
     assert (bool(found.deadlocked), "can release" in found.withheld) == (not withholds, withholds)
 

@@ -236,9 +236,10 @@ class Roster:
         return min(filter(None, (*inside, files.library_path(file))), key=len, default=None)
 
     def most_ranks_at_once(self) -> int:
-        """A rank that is restarted counts once, as does a process that joins many worlds."""
-        changes = [(member.journal.memberships[0].note.time, 1) for member in self._lives]
-        changes += [(member.ended_at, -1) for member in self._lives]
+        """A rank that is restarted counts once, as does a process that execs or joins again."""
+        firsts = {(member.pid, member.started): member for member in reversed(self._lives)}
+        changes = [(member.journal.memberships[0].note.time, 1) for member in firsts.values()]
+        changes += [(member.ended_at, -1) for member in firsts.values()]
         most = present = 0
         for _, change in sorted(changes):
             present += change

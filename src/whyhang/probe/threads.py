@@ -1,6 +1,7 @@
 """What each Python thread of this process is doing now."""
 
 import os
+import signal
 import sys
 import threading
 from types import FrameType
@@ -39,7 +40,7 @@ def _thread(
         "id": native_id,
         "name": thread.name if thread else "",
         "daemon": thread is None or thread.daemon,
-        "timer": isinstance(thread, threading.Timer),
+        "timer": isinstance(thread, threading.Timer) or (is_main and _handles_signals()),
         "stack": stacks.spell(stacks.places_of(frames)),
         "values": [_values(frame) for frame in frames] if with_values else [],
         "handling": None if error is None else failures.describe(error),
@@ -48,6 +49,13 @@ def _thread(
         "streams": streams.of_thread(native_id),
         "awaits": streams.awaited.get(native_id),
     }
+
+
+def _handles_signals() -> bool:
+    """Of those that ask a job for work, as an alarm does. Python runs them on the main thread."""
+    asking = (signal.SIGALRM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD, signal.SIGIO)
+    codes = (getattr(signal.getsignal(each), "__code__", None) for each in asking)
+    return any(code and library_path(code.co_filename) is None for code in codes)
 
 
 def _values(frame: FrameType) -> dict[str, values.Summary]:

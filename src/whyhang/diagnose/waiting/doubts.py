@@ -19,6 +19,7 @@ _RECOVERS = re.compile(
     r"|(?:\w*(?:group|pg|backend|comm)\w*|WORLD)(?:\([^()\n]*\)+)?\.abort)\(",
     re.MULTILINE,
 )
+_CALLED_FROM_C = re.compile(r"^[^#\n]*?\b(CFUNCTYPE|PYFUNCTYPE|ffi\.callback|def_extern)\(", re.M)
 _FEATURES = {
     "aborts": "has aborted or shrunk a group before, and may again",
     "captures": "has captured collectives in a CUDA graph, whose replays cannot be seen",
@@ -39,6 +40,8 @@ def of_the_job(snapshot: Snapshot, world: World, ranks: Iterable[Rank]) -> str:
         is_likely = any(word in text for word in ("abort", "shrink_group", "_reconfigure"))
         if is_likely and (found := _RECOVERS.search(text)):
             return f"the job's code calls `{found[1].rpartition('.')[2]}`, which can release a rank"
+        if ("FUNCTYPE" in text or "ffi" in text) and (found := _CALLED_FROM_C.search(text)):
+            return f"the job's code uses `{found[1]}`, so a thread of C code can release a rank"
     return ""
 
 

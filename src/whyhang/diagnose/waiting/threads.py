@@ -84,7 +84,7 @@ def is_parked(thread: Thread) -> bool:
 
 
 def cannot_help(thread: Thread) -> bool:
-    if is_parked(thread):
+    if is_parked(thread) and not thread.timer:
         return True
     if thread.timer or thread.is_main or user_frame(thread.stack):
         return False
