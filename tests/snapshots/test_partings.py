@@ -499,10 +499,11 @@ CASES = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("traced", [True, False], ids=["recorded", "inferred"])
 @pytest.mark.parametrize("name", CASES)
-def test_the_kind_the_ranks_the_line_and_the_origin_are_named(name):
+def test_the_kind_the_ranks_the_line_and_the_origin_are_named(name, traced):
     kind, culprits, why, body = CASES[name]
-    (finding,) = findings(stalled(body))
+    (finding,) = findings(stalled(body, traced=traced))
     assert (finding.kind, list(finding.culprits)) == (kind, culprits)
     assert finding.cause.line == marked_line(source_of(body))
     assert why in finding.evidence.why

@@ -8,6 +8,7 @@ import builtins
 import contextlib
 import sys
 import textwrap
+from array import array
 from collections import Counter
 from types import SimpleNamespace
 
@@ -20,6 +21,7 @@ from whyhang.model.code import Stack
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State
 from whyhang.model.process import Activity, Process, Thread, Values
 from whyhang.model.snapshot import Condition, Rank, Snapshot, World
+from whyhang.model.trail import EVENT, Site, Step, Trail
 from whyhang.probe import stacks, values
 
 FILE = "/project/train.py"
@@ -38,6 +40,29 @@ class Recorder:
         self.rank, self.size, self.backend = rank, size, backend
         self.events, self.threads, self._counts, self._groups = [], [], Counter(), Counter()
         self.world = self.new_group(range(size))
+        self.sites, self.entries, self.ends = {}, [], []
+
+    def trace(self, frame, event, given):
+        code = frame.f_code
+        if code.co_filename != FILE or (code.co_name[0] == "<" and code.co_name != "<module>"):
+            return None
+        step = {"call": Step.ENTER, "return": Step.LEAVE, "exception": Step.RAISE}.get(event)
+        line = code.co_firstlineno if step in (Step.ENTER, Step.LEAVE) else frame.f_lineno
+        key = step or Step.LINE, line, given[0].__name__ if step is Step.RAISE else ""
+        if self.events:
+            batch = next((e.batch for e in reversed(self.events) if e.act is Act.BATCH), 0)
+            self.entries.append(self.sites.setdefault(key, (len(self.sites) + 1, batch))[0])
+        return self.trace
+
+    def trail(self, events):
+        """Until so many events, if there are more."""
+        entries = self.entries[: self.ends[events] if events < len(self.ends) else None]
+        counts = Counter(entries)
+        sites = {
+            number: Site(step, FILE, line, name, counts[number], False, batch, 0)
+            for (step, line, name), (number, batch) in self.sites.items()
+        }
+        return Trail(1, sites, array("I", entries).tobytes())
 
     def note(self, act, state=State.DONE, **fields):
         frames = [
@@ -47,7 +72,10 @@ class Recorder:
         ]
         stack = msgspec.convert(stacks.spell(stacks.places_of(frames)), Stack)
         seen = msgspec.convert([values.of_frame(frame) for frame in frames], tuple[Values, ...])
-        self.events.append(Event(act, state, stack, thread=1, time=len(self.events), **fields))
+        serial = len(self.events) + 1
+        self.events.append(Event(act, state, stack, 1, serial - 1, serial=serial, **fields))
+        self.entries.append(EVENT + serial)
+        self.ends.append(len(self.entries))
         self.threads.append(
             Thread(1, stack, is_main=True, values=seen, still=True, activity=Activity.LOCK)
         )
@@ -80,7 +108,7 @@ class Recorder:
 
         return Loader()
 
-    def run(self, source):
+    def run(self, source, traced):
         dist = SimpleNamespace(
             init_process_group=lambda: self.note(Act.INIT),
             get_rank=lambda: self.rank,
@@ -97,7 +125,9 @@ class Recorder:
         def importer(name, *rest):
             return torch if name.startswith("torch") else __import__(name, *rest)
 
-        with contextlib.suppress(SystemExit):
+        with contextlib.suppress(SystemExit), contextlib.ExitStack() as undo:
+            undo.callback(sys.settrace, sys.gettrace())
+            sys.settrace(self.trace if traced else sys.gettrace())
             exec(
                 compile(source, FILE, "exec"),
                 {"__builtins__": vars(builtins) | {"__import__": importer}},
@@ -141,10 +171,10 @@ def source_of(body):
     return HEAD + textwrap.dedent(body)
 
 
-def stalled(body, size=3, backend="gloo"):
+def stalled(body, size=3, backend="gloo", traced=False):
     recorders = [Recorder(rank, size, backend) for rank in range(size)]
     for recorder in recorders:
-        recorder.run(source_of(body))
+        recorder.run(source_of(body), traced)
     ranks = []
     for recorder, stop in zip(recorders, _stops(recorders), strict=True):
         waits = stop < len(recorder.events)
@@ -161,7 +191,8 @@ def stalled(body, size=3, backend="gloo"):
             threads=tuple(recorder.threads[stop : stop + 1]),
         )
         counts = dict(Counter(event.call.lane for event in events if event.call))
-        ranks.append(Rank(recorder.rank, process, events, counts, quiet_for=5.0, size=size))
+        rank = Rank(recorder.rank, process, events, counts, quiet_for=5.0, size=size)
+        ranks.append(replace(rank, trail=recorder.trail(stop)) if traced else rank)
     condition = (
         Condition.STALLED if any(rank.process.alive for rank in ranks) else Condition.FINISHED
     )

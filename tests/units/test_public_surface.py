@@ -14,7 +14,7 @@ from whyhang import cli
 from whyhang.model.finding import Kind
 
 FLAGS = {
-    "run": "--timeout --keep --on-hang --out",
+    "run": "--timeout --keep --on-hang --out --trace",
     "attach": "--format",
     "explain": "--format",
     "check": "--format",

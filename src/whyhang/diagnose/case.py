@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from whyhang.diagnose.membership import Membership
 from whyhang.diagnose.pairing import Pairing
 from whyhang.diagnose.pairing.slots import Slot
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Parting
 from whyhang.diagnose.waiting.graph import Wait, WaitGraph
 from whyhang.model.snapshot import Rank, Snapshot, World
 from whyhang.source.project import Project

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from whyhang.diagnose import membership, pairing
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.causes.network import agreed_call
+from whyhang.diagnose.parting.pair import Conflict
 from whyhang.diagnose.phrases import machines
 from whyhang.diagnose.verdict import of_the_calls
 from whyhang.diagnose.waiting import reach
@@ -22,6 +23,7 @@ class Stall:
     cannot_pair: bool = False  # some wait in calls that differ
     agreed_for: float | None = None  # likewise, if all have made one call alike
     has_one_dead_link: bool = False  # so nothing tells which of its ends has failed
+    to_compare: tuple[int, ...] = ()  # the few ranks whose trails a diagnosis would read
 
 
 def assess(snapshot: Snapshot, world: World) -> Stall:
@@ -37,6 +39,7 @@ def assess(snapshot: Snapshot, world: World) -> Stall:
         and any(w.cannot_pair and case.ranks[n].process.alive for n, w in waits),
         agreed_for=min(quiet.values()) if agreed_call(case) else None,
         has_one_dead_link=bool(quiet) and len(machines.ends(case)) == 1,
+        to_compare=Conflict(case.members, case.pairing, graph).to_compare(),
     )
 
 

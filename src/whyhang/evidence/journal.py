@@ -17,9 +17,9 @@ from whyhang.model.code import Frame, Stack
 from whyhang.model.events import Act, Call, Carries, Event, Lane, State, StreamWait, Unused
 from whyhang.model.process import Process, Raised
 from whyhang.model.snapshot import Rank
+from whyhang.model.trail import Trail
 from whyhang.probe import layout, trail_layout
 
-GLANCE = 256  # events per rank: enough to see who waits for whom, and read without the trail
 _ACTS = {code: Act(kind) for code, kind in enumerate(layout.KINDS) if code != layout.STREAM_WAIT}
 _STATES = {code: State(name) for code, name in enumerate(layout.STATES) if code != layout.REJECTED}
 
@@ -133,10 +133,11 @@ class Journal:
                 each for each in lanes if (each.members, each.index) in membership.aborted
             ),
             refused=history.refused,
-            trail=trail.read(self.file.with_suffix(trail_layout.SUFFIX), self._name)
-            if latest > GLANCE
-            else None,
+            trail=self.trail() if latest >= layout.RECORD_SLOTS else None,
         )
+
+    def trail(self) -> Trail | None:
+        return trail.read(self.file.with_suffix(trail_layout.SUFFIX), self._name)
 
     def _name(self, note_id: int) -> str:
         if note_id not in self._notes:

@@ -30,3 +30,7 @@ def _counts(made: Definition) -> bool:
 
 def _is_constant(made: Definition) -> bool:
     return all(isinstance(value, ast.Constant) for value in made.values)
+
+
+def is_over_a_range(items: ast.expr) -> bool:
+    return isinstance(items, ast.Call) and spelling(items.func) in ("range", "trange")

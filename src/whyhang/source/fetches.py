@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from whyhang.source import handlers
+from whyhang.source import definitions, handlers
 from whyhang.source.flow import Node, spelling, within
 from whyhang.source.module import Function
 from whyhang.source.origins import Aspect, Chain, Tracer
@@ -43,6 +43,21 @@ def ended_by(project: Project, function: Function, handler: Node) -> Fetch | Non
                 return Fetch(call, items, inner, callers)
     # It is a library's, or raises StopIteration by itself.
     return Fetch(calls[0], calls[0], function) if calls else None
+
+
+def tested_by(function: Function, branch: Node) -> Fetch | None:
+    """The `next(items, None)` whose default this branch looks for, if it does."""
+    match branch.test:
+        case ast.Compare(left=left, ops=[ast.Is() | ast.IsNot()]):
+            made, _ = definitions.reaching(spelling(left), branch, function)
+            for value in (getattr(left, "value", left), *(v for each in made for v in each.values)):
+                if (
+                    isinstance(value, ast.Call)
+                    and value.args[1:]
+                    and spelling(value.func) == "next"
+                ):
+                    return Fetch(value, value.args[0], function)
+    return None
 
 
 def _sources(

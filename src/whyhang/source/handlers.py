@@ -1,7 +1,7 @@
 """The `except` and `finally` blocks that can take a rank past a point, or hold it after one."""
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from whyhang.source.flow import Node, Role, ends_process, reach, spelling
 from whyhang.source.module import Function
@@ -77,3 +77,22 @@ def caught_by(handler: Node) -> frozenset[str]:
     head = head_of(handler)
     types = head.args if isinstance(head, ast.Call) else getattr(head, "elts", [head])
     return frozenset(spelling(each).rpartition(".")[2] for each in types)
+
+
+def having_run(function: Function, line: int, later: Container[int]) -> Iterator[Node]:
+    """The handlers over a line that have stopped an exception, by the lines that ran after it."""
+    for node in sorted(function.flow.nodes, key=lambda each: -getattr(each.syntax, "lineno", 0)):
+        catcher = node.syntax
+        if node.role is not Role.HANDLER or not isinstance(catcher, ast.ExceptHandler | ast.With):
+            continue
+        block = catcher if isinstance(catcher, ast.With) else function.module.parent(catcher)
+        body = getattr(block, "body", catcher.body)
+        has_run = catcher.body[0].lineno in later and not isinstance(catcher.body[-1], ast.Raise)
+        if body[0].lineno <= line <= (body[-1].end_lineno or 0) and (has_run or block is catcher):
+            yield node
+
+
+def around(function: Function, node: Node) -> Node | None:
+    """The `except` whose block the node is in."""
+    _, part = cleanup_around(function, node) or (None, None)
+    return function.flow.find(part, Role.HANDLER) if isinstance(part, ast.ExceptHandler) else None

@@ -16,6 +16,7 @@ class Origin(Enum):
     GRADIENT = "is None on a rank whose batch did not use that parameter"
     SET_ORDER = "is a set, whose order differs between processes"
     RANDOM = "is a random draw, the same on all ranks only while their generators stay in step"
+    DECISION = "the ranks took differently"
 
 
 _CALLS = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from whyhang.model.code import Frame, Stack
 from whyhang.source.flow import Node, Role, spelling
 from whyhang.source.module import Function
-from whyhang.source.project import Project
+from whyhang.source.project import Project, Site
 
 _INLINE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # These only pass a call on, to a module's `forward` or a decorated function.
@@ -41,6 +41,13 @@ def locate(project: Project, stack: Stack, inside: str = "") -> Path:
     if (path := project.located.get((stack, inside))) is None:
         path = project.located[stack, inside] = _locate(project, stack, inside)
     return tuple(path)
+
+
+def callers_on(path: Path) -> tuple[Site, ...]:
+    """The calls that lead to its last point."""
+    return tuple(
+        (p.function, p.node.syntax) for p in path[:-1] if isinstance(p.node.syntax, ast.Call)
+    )
 
 
 def _locate(project: Project, stack: Stack, inside: str) -> Path:

@@ -42,6 +42,7 @@ class Chain:
     hops: tuple[Hop, ...]
     source: Hop
     is_doubtful: bool = False  # it can differ, but in most programs does not
+    is_a_quantity: bool = False  # it is computed with or compared on the way, as a count is
 
     def after(self, hop: Hop) -> Chain:
         return replace(self, hops=self.hops[self.hops.index(hop) + 1 :])
@@ -59,6 +60,7 @@ class Question:
     is_loose: bool = False  # it only goes into something unknown, which need not pass it on
     is_doubtful: bool = False
     is_sharded: bool = False  # a framework gives each rank its own part of this
+    is_a_quantity: bool = False
 
     def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> Question:
         return replace(self, syntax=syntax, aspect=aspect or self.aspect, pick=())

@@ -14,7 +14,6 @@ from whyhang.diagnose import stall
 from whyhang.diagnose.causes import not_watched
 from whyhang.diagnose.stall import Stall
 from whyhang.diagnose.waiting.doubts import SETTLED
-from whyhang.evidence.journal import GLANCE
 from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.roster import Rendezvous
 from whyhang.model.finding import Finding
@@ -23,7 +22,7 @@ from whyhang.probe import layout
 from whyhang.watcher.decision import Action, Decision, Observation, Phase, State, decide
 from whyhang.watcher.diagnoses import Diagnoses
 from whyhang.watcher.nodes.delegate import Delegate
-from whyhang.watcher.observer import Observer
+from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.options import Options
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 

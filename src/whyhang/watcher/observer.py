@@ -25,6 +25,8 @@ from whyhang.processes.tree import Tree, ancestors
 from whyhang.watcher.sightings import Sightings
 from whyhang.watcher.silence import Silence
 
+GLANCE = 256  # events per rank: enough to see who waits for whom
+
 
 class Observer:
     def __init__(self, folder: Path, program: str) -> None:

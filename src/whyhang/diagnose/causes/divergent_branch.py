@@ -18,92 +18,82 @@ With [`whyhang.sync`](../sync.md), decide by `sync.any(score < 0.5)` or by a `sy
 """
 
 import ast
-import itertools
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting.fork import Deed, Fork
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Deed, Parting
 from whyhang.diagnose.phrases import agreement, describe, frameworks, sides
-from whyhang.diagnose.phrases.agreement import Dialect, Remedy
+from whyhang.diagnose.phrases.agreement import Remedy
 from whyhang.model import words
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import edits
-from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Hop
 
 KIND = Kind.DIVERGENT_BRANCH
 
 
 def find(case: Case) -> Finding | None:
     parting = case.parting
-    if (
-        parting is None
-        or parting.fork.deed is Deed.CAUGHT
-        or parting.fork.empty_fetch(case.project)
-    ):
+    if parting is None or parting.deed in (Deed.CAUGHT, Deed.RAN_OUT, Deed.DETOUR):
         return None
-    if parting.fork.deed is Deed.RAN_OUT:
-        return _filled_under_a_branch(case, parting)
-    if parting.fork.deed is Deed.OTHER_CALL and not _is_accidental(case, parting):
+    if parting.deed is Deed.OTHER_CALL and not _is_accidental(case, parting):
         return None
     return _at_the_branch(case, parting)
 
 
 def _is_accidental(case: Case, parting: Parting) -> bool:
     """Ranks are often meant to call from different lines, and then the calls are what is wrong."""
-    chain = parting.fork.chain
+    chain = parting.chain
     return case.mismatch is not None and chain is not None and chain.origin is not Origin.RANK
 
 
 def _at_the_branch(case: Case, parting: Parting) -> Finding:
-    fork = parting.fork
-    point, module = fork.point, fork.point.function.module
+    point, module = parting.point, parting.point.function.module
     assert point.node.test is not None
-    edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
+    edges = {parting.culprit_edge: parting.culprits, 1 - parting.culprit_edge: parting.others}
     span = module.span(point.node.test)
-    label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
-    values = sides.value_rows(case, point, fork.chain, edges)
-    reach = (fork.jump.lineno if fork.jump else span.line + 1) - span.line
+    values = sides.value_rows(case, point, parting.chain, edges)
+    reach = (parting.jump.lineno if parting.jump else span.line + 1) - span.line
     remedy = _remedy(case, parting)
-    guess = () if fork.seen else (sides.INFERRED,)
+    shown = describe.excerpt(case, span, sides.label(parting), below=reach if 0 < reach <= 4 else 1)
+    if root := parting.root:
+        shown += describe.excerpt(
+            case, sides.span(root.point), f"made `{root.name}` differ", below=1
+        )
     return Finding(
         kind=KIND,
         culprits=parting.culprits
-        if fork.deed is not Deed.OTHER_CALL
+        if parting.deed is not Deed.OTHER_CALL
         else describe.odd_ones_out([list(parting.culprits), list(parting.others)]),
         cause=span,
         summary=_summary(case, parting),
         fix=remedy.text,
         edits=remedy.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(case, span, label, below=reach if 0 < reach <= 4 else 1),
+            excerpts=shown,
             table=sides.table(case, parting, values),
-            why=describe.why(case, "the test", fork.chain),
-            notes=(*sides.slip_note(case, parting), *guess, *([sides.LATER] if values else [])),
+            why=describe.why(case, "the test", parting.chain),
+            notes=(*sides.notes(case, parting), *([sides.LATER] if values else [])),
         ),
     )
 
 
 def _summary(case: Case, parting: Parting) -> str:
-    fork = parting.fork
     culprits, others = words.ranks(parting.culprits), words.ranks(parting.others)
-    if fork.deed is Deed.LEFT_LOOP:
-        return f"{culprits} left {_loop_name(fork)} while {others} kept going"
-    if fork.deed is Deed.EXTRA_CALL:
+    if parting.deed is Deed.LEFT_LOOP:
+        return f"{culprits} left {_loop_name(parting)} while {others} kept going"
+    if parting.deed is Deed.EXTRA_CALL:
         return (
-            f"only {culprits} got to {describe.next_call(case, fork.culprit)}, which needs "
+            f"only {culprits} got to {describe.next_call(case, parting.culprit)}, which needs "
             f"{others} too"
         )
-    if fork.deed is Deed.NO_GRADIENTS:
+    if parting.deed is Deed.NO_GRADIENTS:
         return f"backward averaged the gradients on {others}, but not on {culprits}"
-    if fork.deed is Deed.SKIPPED:
-        return f"{culprits} skipped {describe.next_call(case, fork.other)}, which {others} ran"
+    if parting.deed is Deed.SKIPPED:
+        return f"{culprits} skipped {describe.next_call(case, parting.other)}, which {others} ran"
     return f"{culprits} and {others} took different branches, whose collectives do not pair"
 
 
-def _loop_name(fork: Fork) -> str:
-    module, syntax = fork.point.function.module, fork.point.node.syntax
+def _loop_name(parting: Parting) -> str:
+    module, syntax = parting.point.function.module, parting.point.node.syntax
     assert syntax is not None
     loop = next(
         part
@@ -120,19 +110,24 @@ def _loop_name(fork: Fork) -> str:
 
 
 def _remedy(case: Case, parting: Parting) -> Remedy:
-    if parting.fork.deed is Deed.EXTRA_CALL:
+    if parting.deed is Deed.EXTRA_CALL and agreement.may_vote(parting):
         return _move_out(case, parting)
-    if parting.fork.deed is Deed.NO_GRADIENTS:
+    if parting.deed is Deed.NO_GRADIENTS:
         return Remedy(
             "enter `no_sync` in the same steps on every rank, and let every loss depend on the "
             "model: where a rank has nothing to learn from, use `output.sum() * 0`, not a constant"
         )
-    return agreement.agree(case, parting.fork)
+    if (root := parting.root) and not agreement.may_vote(parting):
+        return Remedy(
+            f"give every rank the same `{root.name}`: set it on all of them, or broadcast it after "
+            f"{describe.place(case, sides.span(root.point))}. If it is meant to differ, make no "
+            "collective call under a test of it"
+        )
+    return agreement.agree(case, parting)
 
 
 def _move_out(case: Case, parting: Parting) -> Remedy:
-    fork = parting.fork
-    call = describe.next_call(case, fork.culprit)
+    call = describe.next_call(case, parting.culprit)
     wait = case.waits.get(parting.culprits[0])
     if wait and describe.purpose(wait.event.stack) in ("buffers", "DDP's forward"):
         return Remedy(
@@ -152,81 +147,3 @@ def _move_out(case: Case, parting: Parting) -> Remedy:
         )
         + (f". {framework.on_every_rank}" if framework else "")
     )
-
-
-def _filled_under_a_branch(case: Case, parting: Parting) -> Finding | None:
-    """The loop that ended early runs over a list or a dict to which an `if` adds."""
-    fork = parting.fork
-    hops = fork.chain.hops if fork.chain else ()
-    pairs = [(made, guard) for made, guard in itertools.pairwise(hops) if guard.branch]
-    if not pairs or fork.batches is not None:
-        return None
-    made, guard = pairs[0]
-    if guard.branch is None or not isinstance(guard.branch.syntax, ast.If):
-        return None
-    loop, name = fork.point, made.function.module.quote(made.syntax)
-    assert loop.node.test is not None
-    span = guard.function.module.span(guard.syntax)
-    call = describe.next_call(case, fork.other)
-    values = sides.value_rows(
-        case, loop, None, {1 - TAKEN: parting.culprits, TAKEN: parting.others}
-    )
-    remedy = _fill_always(case, made, guard.branch.syntax)
-    chain = fork.chain and fork.chain.after(guard)
-    culprits, summary = parting.culprits, f"{words.ranks(parting.culprits)} ran {call} less often"
-    others = words.ranks(parting.others)
-    if made.definition and made.definition.replaces:
-        summary += f" than {others}, since `{name}` is set on some ranks only"
-        remedy = Remedy(f"broadcast `{name}` after this `if`, so that every rank has the same")
-    elif chain and chain.origin is Origin.RANK:
-        culprits = parting.others
-        summary += (
-            f" than {others}, which alone {'have' if culprits[1:] else 'has'} those items in "
-            f"`{name}`"
-        )
-    else:
-        summary += f" than {others}, with fewer items in `{name}`"
-    return Finding(
-        kind=KIND,
-        culprits=culprits,
-        cause=span,
-        summary=summary,
-        fix=remedy.text,
-        edits=remedy.edits,
-        evidence=Evidence(
-            excerpts=describe.excerpt(case, span, f"decides what goes into `{name}`", below=1)
-            + describe.excerpt(
-                case,
-                loop.function.module.span(loop.node.test),
-                "one collective for each item",
-                below=1,
-            ),
-            table=sides.table(case, parting, values),
-            why=describe.why(case, "the test", chain),
-            notes=(*sides.slip_note(case, parting), "the `if` is inferred from the source"),
-        ),
-    )
-
-
-def _fill_always(case: Case, made: Hop, branch: ast.If) -> Remedy:
-    module = made.function.module
-    key = made.definition.key if made.definition else None
-    text = f"give `{module.quote(made.syntax)}` the same items on every rank"
-    text += ", with a zero where a rank has nothing" if key else ""
-    statement = module.statement(made.syntax)
-    if (
-        key is None
-        or branch.orelse
-        or statement not in branch.body
-        or not edits.starts_line(module, branch)
-    ):
-        return Remedy(text)
-    dialect = Dialect.of(case, module)
-    zero = (
-        f"{module.quote(made.syntax)}[{module.quote(key)}] = "
-        f"{dialect.torch}.zeros((){dialect.device})"
-    )
-    step = (
-        edits.indent_of(module, statement).removeprefix(edits.indent_of(module, branch)) or "    "
-    )
-    return Remedy(text, (edits.after(module, branch, ["else:", step + zero]),))

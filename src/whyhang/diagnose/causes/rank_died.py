@@ -16,6 +16,7 @@ import signal
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.membership.ranks import is_gone
+from whyhang.diagnose.parting.walk import last_line
 from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import Span, user_frames
@@ -52,6 +53,8 @@ def find(case: Case) -> Finding | None:
     label = f"raised {error.type}" if error else "the last thing that it is known to have done"
     if (leaving := first.process.leaving) and not error and user_frames(leaving.stack):
         span, label = describe.span_of(case, leaving.stack), "exits here"
+    elif not error and first.trail and not first.process.alive and (at := last_line(first.trail)):
+        span, label = Span(at.file, at.line), "exits here" if at.type else "it had got to this line"
     elif only_exit := _only_exit(case, first.process):
         span, label = only_exit, "the only exit in the source that fits"
     waiting = describe.while_others_wait(case, culprits)

@@ -8,15 +8,13 @@ callback that sets `should_stop` on one rank, a Trainer's argument that depends 
 from dataclasses import replace
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting.fork import Deed
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Deed, Parting
 from whyhang.diagnose.parting.variables import known
 from whyhang.diagnose.phrases import describe, frameworks, sides
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.source import evaluate, steering
-from whyhang.source.flow import TAKEN
 from whyhang.source.knowledge import Origin
 from whyhang.source.steering import Lever
 
@@ -39,14 +37,15 @@ def find(case: Case) -> Finding | None:
     if syncing and len(syncing) < len(case.ranks) and (lever := steering.uneven_log(case.project)):
         return _logged_unevenly(case, lever, syncing)
     parting = case.library_parting
-    if parting is not None and parting.fork.deed in (Deed.CAUGHT, Deed.OTHER_CALL):
+    if parting is not None and parting.deed in (Deed.CAUGHT, Deed.OTHER_CALL):
         parting = None
     stopped = parting.culprits if parting else _no_longer_training(case)
-    test = parting.fork.point.node.test if parting else None
+    test = parting.point.node.test if parting else None
     if stopped and (lever := steering.flag_behind(case.project, test)):
         return _flag_set_unevenly(case, lever, stopped, parting)
-    fork = parting.fork if parting else None
-    is_sure = fork is not None and (fork.seen or (fork.deed is Deed.LEFT_LOOP and fork.chain))
+    is_sure = parting is not None and (
+        parting.is_seen or (parting.deed is Deed.LEFT_LOOP and parting.chain)
+    )
     is_inside = len({user_frames(event.stack) for event in case.graph.unpaired.values()}) == 1
     if case.mismatch and is_inside and (lever := steering.uneven_setting(case.project)):
         return _set_up_unevenly(case, lever)
@@ -135,9 +134,9 @@ def _flag_set_unevenly(
     excerpts = describe.excerpt(case, span, "differs by rank")
     if span.line != lever.action.lineno:
         excerpts += describe.excerpt(case, module.span(lever.action), "so only some ranks set this")
-    if parting and (test := parting.fork.point.node.test):
+    if parting and (test := parting.point.node.test):
         excerpts += describe.excerpt(
-            case, parting.fork.point.function.module.span(test), "and the library acts on it"
+            case, parting.point.function.module.span(test), "and the library acts on it"
         )
     return Finding(
         kind=KIND,
@@ -158,16 +157,15 @@ def _flag_set_unevenly(
 
 
 def _inside_library(case: Case, parting: Parting) -> Finding:
-    fork, deep = parting.fork, replace(case, project=case.with_libraries or case.project)
-    assert fork.point.node.test is not None
-    edges = {fork.culprit_edge: parting.culprits, 1 - fork.culprit_edge: parting.others}
-    branch = fork.point.function.module.span(fork.point.node.test)
-    stack = fork.culprit.hop[0].stack
+    deep = replace(case, project=case.with_libraries or case.project)
+    assert parting.point.node.test is not None
+    edges = {parting.culprit_edge: parting.culprits, 1 - parting.culprit_edge: parting.others}
+    branch = parting.point.function.module.span(parting.point.node.test)
+    stack = next((s.call.stack for s in (parting.other, parting.culprit) if s.call), ())
     entry = next((at for at, frame in enumerate(stack) if frame.file == branch.file), len(stack))
     span = describe.span_of(case, stack[: entry + 1])
-    label = f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
     return Finding(
-        kind=Kind.UNEVEN_INPUTS if fork.deed is Deed.RAN_OUT else KIND,
+        kind=Kind.UNEVEN_INPUTS if parting.deed is Deed.RAN_OUT else KIND,
         culprits=parting.culprits,
         cause=span,
         summary=(
@@ -177,9 +175,9 @@ def _inside_library(case: Case, parting: Parting) -> Finding:
         fix=_AGREE,
         evidence=Evidence(
             describe.excerpt(case, span, "calls the library")
-            + describe.excerpt(deep, branch, label, below=1),
-            sides.table(deep, parting, sides.value_rows(deep, fork.point, fork.chain, edges)),
-            describe.why(deep, "the test", fork.chain),
-            notes=() if fork.seen else (sides.INFERRED,),
+            + describe.excerpt(deep, branch, sides.label(parting), below=1),
+            sides.table(deep, parting, sides.value_rows(deep, parting.point, parting.chain, edges)),
+            describe.why(deep, "the test", parting.chain),
+            notes=("the branch is inferred from the library's source",),
         ),
     )

@@ -29,9 +29,7 @@ import ast
 import itertools
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting import from_stacks
-from whyhang.diagnose.parting.fork import Deed
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Deed, Parting, Support
 from whyhang.diagnose.phrases import describe, sides
 from whyhang.diagnose.phrases.agreement import Dialect
 from whyhang.model import words
@@ -56,12 +54,12 @@ def find(case: Case) -> Finding | None:
     if handling and len(handling) < len(case.ranks):
         return _unprinted(case, handling)
     parting = case.parting
-    is_weak = parting is None or parting.fork.support <= from_stacks.HANDLED
+    is_weak = parting is None or parting.support <= Support.HANDLER
     if is_weak and not case.world.witness.has_history and (finding := _in_cleanup(case)):
         return finding
-    if parting is None or parting.fork.deed is not Deed.CAUGHT:
-        return None if parting and parting.fork.seen else _caught_out_of_sight(case)
-    return None if parting.fork.empty_fetch(case.project) else _skipped(case, parting)
+    if parting is None or parting.deed is not Deed.CAUGHT:
+        return None if parting and parting.is_seen else _caught_out_of_sight(case)
+    return _skipped(case, parting)
 
 
 def _caught_out_of_sight(case: Case) -> Finding | None:
@@ -172,10 +170,10 @@ def _unprinted(case: Case, handling: dict[int, tuple[Raised, Event]]) -> Finding
 
 
 def _skipped(case: Case, parting: Parting) -> Finding:
-    point, module = parting.fork.point, parting.fork.point.function.module
+    point, module = parting.point, parting.point.function.module
     handler = point.node.syntax
     assert handler is not None
-    error = _last_error(case, parting)
+    error = parting.error
     declared = handler.type if isinstance(handler, ast.ExceptHandler) else None
     names = [spelling(each) for each in getattr(declared, "elts", [declared]) if each]
     name = (
@@ -198,17 +196,12 @@ def _skipped(case: Case, parting: Parting) -> Finding:
         "if failed.item(): continue",
         "loss.backward()",
     ]
-    guess = (
-        ()
-        if error
-        else ("the exception is inferred: there is no other way to where that rank went next",)
-    )
     return Finding(
         kind=KIND,
         culprits=parting.culprits,
         cause=span,
         summary=f"{words.ranks(parting.culprits)} caught {name} and skipped "
-        f"{describe.next_call(case, parting.fork.other)}, which {words.ranks(parting.others)} ran",
+        f"{describe.next_call(case, parting.other)}, which {words.ranks(parting.others)} ran",
         fix=(
             "let the error end the job, or have every rank skip the step. Keep collectives out "
             "of the `try`, and agree after it:\n"
@@ -217,15 +210,6 @@ def _skipped(case: Case, parting: Parting) -> Finding:
         evidence=Evidence(
             excerpts,
             sides.table(case, parting, []),
-            notes=(*sides.slip_note(case, parting), *guess),
+            notes=sides.notes(case, parting, "the handler" if error else "the exception"),
         ),
-    )
-
-
-def _last_error(case: Case, parting: Parting) -> Raised | None:
-    start, end = (mark.event for mark in parting.fork.culprit.hop)
-    until = end.time if end else float("inf")
-    events = case.ranks[parting.fork.culprit.rank].events
-    return next(
-        (e.raised for e in events if e.raised and start and start.time <= e.time <= until), None
     )

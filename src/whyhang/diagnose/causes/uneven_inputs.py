@@ -22,8 +22,7 @@ from msgspec.structs import replace
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.membership.ranks import is_gone
 from whyhang.diagnose.parting import passes
-from whyhang.diagnose.parting.fork import Deed
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Deed, Parting
 from whyhang.diagnose.phrases import describe, frameworks, sides
 from whyhang.diagnose.phrases.agreement import Dialect
 from whyhang.model import words
@@ -38,32 +37,32 @@ KIND = Kind.UNEVEN_INPUTS
 
 def find(case: Case) -> Finding | None:
     parting = case.parting
-    if parting is None:
+    if parting is None or parting.deed in (Deed.DETOUR, Deed.OTHER_CALL):
         return _by_batch_counts(case) or _by_passes(case)
-    if parting.fork.deed is not Deed.RAN_OUT:
+    if parting.fetch or parting.deed is not Deed.RAN_OUT:
         return _at_a_next(case, parting)
-    point = parting.fork.point
+    point = parting.point
     assert point.node.test is not None
     span = point.function.module.span(point.node.test)
     rows = sides.value_rows(case, point, None, {NOT_TAKEN: parting.culprits, TAKEN: parting.others})
-    batches = parting.fork.batches
+    batches = parting.batches
     return _finding(case, parting.culprits, parting.others, span, batches, Evidence(
         table=sides.table(case, parting, rows if batches is None else [_batch_row(batches)]),
-        why=describe.why(case, "the loop's length", parting.fork.chain),
-        notes=sides.slip_note(case, parting),
+        why=describe.why(case, "the loop's length", parting.chain),
+        notes=sides.notes(case, parting, "the loop"),
     ))  # fmt: skip
 
 
 def _at_a_next(case: Case, parting: Parting) -> Finding | None:
-    fetch = parting.fork.empty_fetch(case.project)
+    fetch = parting.fetch
     if fetch is None:
         return None
     evidence = Evidence(
         table=sides.table(case, parting, []),
         why=describe.why(case, "its length", fetch.length(Tracer(case.project))),
-        notes=sides.slip_note(case, parting),
+        notes=sides.notes(case, parting, "the loop"),
     )
-    span = parting.fork.point.function.module.span(fetch.call)
+    span = parting.point.function.module.span(fetch.call)
     return _by_batch_counts(case) or _finding(
         case, parting.culprits, parting.others, span, None, evidence
     )

@@ -30,7 +30,7 @@ import itertools
 from collections.abc import Iterator
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting import from_stacks
+from whyhang.diagnose.parting.result import Support
 from whyhang.diagnose.phrases import describe, frameworks
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
@@ -88,7 +88,7 @@ def _from_the_source(case: Case) -> Finding | None:
     """Some ranks wait in backward, the rest have got past it, and a forward can skip a layer."""
     purposes = {number: describe.purpose(wait.event.stack) for number, wait in case.waits.items()}
     past = tuple(number for number, purpose in purposes.items() if purpose != "gradients")
-    has_better_lead = case.parting is not None and case.parting.fork.support >= from_stacks.HANDLED
+    has_better_lead = case.parting is not None and case.parting.support >= Support.HANDLER
     if case.graph.roots or not 0 < len(past) < len(purposes) or has_better_lead:
         return None
     forwards = (function for function in case.project.functions if function.name == "forward")

@@ -1,13 +1,22 @@
-"""The fourth stage: at which line the ranks went different ways, and because of which value."""
+"""The fourth stage: at which line the ranks went different ways, and because of which value.
 
-from dataclasses import dataclass
+`recorded` reads that from their trails, and `inferred` works it out where there are none. `root`
+then goes on to an earlier decision behind it.
+"""
+
+from dataclasses import dataclass, replace
 
 from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.membership.ranks import is_gone
 from whyhang.diagnose.pairing import Pairing
-from whyhang.diagnose.parting import search
-from whyhang.diagnose.parting.fork import Deed
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting import backward, inferred, root, variables
+from whyhang.diagnose.parting.pair import MOST_COMPARED, Conflict, Pair
+from whyhang.diagnose.parting.result import Deed, Parting, Support
+from whyhang.diagnose.parting.trails import Trails
+from whyhang.diagnose.parting.walk import Entries
 from whyhang.diagnose.waiting.graph import WaitGraph
+from whyhang.source.knowledge import Origin
+from whyhang.source.locate import Point
 from whyhang.source.project import Project
 
 
@@ -25,8 +34,93 @@ def find(
     graph: WaitGraph,
 ) -> Partings:
     """`with_libraries` has the source of the job's frameworks too, as if it were the user's."""
-    own = search.find(project, members, pairing, graph)
+    own = _Search(project, members, pairing, graph, reads_trails=True).run()
     is_stuck = pairing.mismatch or graph.deadlocked or (graph.waits and members.in_trouble)
-    if with_libraries is None or not is_stuck or (own and own.fork.deed is not Deed.OTHER_CALL):
+    is_settled = own is not None and own.deed not in (Deed.OTHER_CALL, Deed.DETOUR)
+    if with_libraries is None or not is_stuck or is_settled:
         return Partings(own)
-    return Partings(own, search.find(with_libraries, members, pairing, graph))
+    return Partings(own, _Search(with_libraries, members, pairing, graph, reads_trails=False).run())
+
+
+class _Search:
+    def __init__(
+        self,
+        project: Project,
+        members: Membership,
+        pairing: Pairing,
+        graph: WaitGraph,
+        *,
+        reads_trails: bool,
+    ) -> None:
+        self._project, self._members, self._pairing, self._graph = project, members, pairing, graph
+        self._conflict, self._reads_trails = Conflict(members, pairing, graph), reads_trails
+        self._entries: dict[int, Entries] = {}
+
+    def run(self) -> Parting | None:
+        found = filter(None, map(self._between, self._conflict.pairs()))
+        best = max(found, key=lambda p: (p.deed is not Deed.OTHER_CALL, p.support), default=None)
+        if best is None:
+            return None
+        culprits: list[int] = []
+        for group in self._conflict.groups[:MOST_COMPARED]:
+            is_few = len(self._members.ranks) <= MOST_COMPARED
+            for alike in [[number] for number in group] if is_few else [group]:
+                culprits += alike if self._is_a_culprit(best, alike) else []
+        others = {number for group in self._conflict.groups for number in group} - {*culprits}
+        return replace(best, culprits=tuple(sorted(culprits)), others=tuple(sorted(others)))
+
+    def _is_a_culprit(self, best: Parting, alike: list[int]) -> bool:
+        if best.culprit.rank in alike or best.other.rank in alike:
+            return best.culprit.rank in alike
+        own = self._between(self._conflict.pair(alike[0], best.other.rank))
+        return own is not None and own.point == best.point and own.culprit.rank == alike[0]
+
+    def _between(self, pair: Pair) -> Parting | None:
+        trails = self._trails(pair)
+        found = trails.parting() if trails else None
+        if found is None or found.deed is Deed.DETOUR:
+            guesses = inferred.find(self._project, self._members, pair)
+            likely = (
+                each
+                for each in guesses
+                if self._holds(each, pair)
+                and not (trails and trails.differ_at(each.point) is False)
+            )
+            guess = next(likely, None)
+            is_firm = guess is not None and guess.support >= Support.TRACED
+            silent = None if is_firm else backward.find(self._project, pair)
+            found = silent or (guess if is_firm or not found else found)
+        if found is None or not self._holds(found, pair):
+            return None
+
+        def differs(point: Point) -> bool | None:
+            seen = trails.differ_at(point) if trails else None
+            numbers = [rank.number for rank in pair.ranks]
+            return (
+                variables.by_rank(self._project, self._members, point, numbers)
+                if seen is None
+                else seen
+            )
+
+        return replace(found, root=root.find(self._project, found, differs))
+
+    def _trails(self, pair: Pair) -> Trails | None:
+        for rank in pair.ranks:
+            if rank.trail is None or not self._reads_trails:
+                return None
+            if rank.number not in self._entries:
+                self._entries[rank.number] = Entries(rank, rank.trail)
+        return Trails(self._project, pair, [self._entries[rank.number] for rank in pair.ranks])
+
+    def _holds(self, parting: Parting, pair: Pair) -> bool:
+        """A rank that is still at work may call from another line, and stages differ by design."""
+        if self._pairing.mismatch:
+            return True
+        waits = [self._graph.waits.get(rank.number) for rank in pair.ranks]
+        if all(wait and wait.call.lane.is_pairwise for wait in waits) and self._graph.cycle:
+            return parting.chain is not None and parting.chain.origin is not Origin.RANK
+        is_final = parting.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and parting.is_seen
+        at_work = (
+            r for r, wait in zip(pair.ranks, waits, strict=True) if not wait and not is_gone(r)
+        )
+        return (is_final and self._members.world.witness.has_history) or not any(at_work)

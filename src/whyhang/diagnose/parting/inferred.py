@@ -1,7 +1,7 @@
-"""Partings that no comparison of two ranks' routes can show.
+"""Infers a parting where there is no trail.
 
-The journal tells what one rank left out. The question is then put to the source alone: which
-branch, on a value that differs by rank, can have kept that rank from it?
+One rank made a call that the other did not. Each branch and handler over that call is a candidate,
+and the one that the evidence bears out best is taken.
 """
 
 from __future__ import annotations
@@ -9,146 +9,288 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from whyhang.diagnose.membership import Membership
-from whyhang.diagnose.membership.ranks import is_gone
-from whyhang.diagnose.parting.fork import Deed, Fork, Walker
-from whyhang.diagnose.parting.segments import Hop, Mark, Segment
-from whyhang.diagnose.waiting.graph import WaitGraph
-from whyhang.model.code import passes_through, user_frames
+from whyhang.diagnose.parting import deeds, variables
+from whyhang.diagnose.parting.pair import Pair
+from whyhang.diagnose.parting.result import Deed, Parting, Side, Support, When
+from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, State
-from whyhang.source.flow import NOT_TAKEN, Role
-from whyhang.source.jumps import jump_on
+from whyhang.source import counters, evaluate, handlers
+from whyhang.source.flow import TAKEN, Node, Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point, locate
-from whyhang.source.origins import trace_branch
 from whyhang.source.project import Project
 
-_SYNC_LOOP = "whyhang/sync/_steps.py"
+_MOST_SLIPS = 6
+_JOIN = "torch/distributed/algorithms/join.py"
 
 
-def in_pipeline(project: Project, members: Membership, graph: WaitGraph) -> Fork | None:
-    """A stage has gone on without one more send or receive. Stages run different code by design."""
-    for waiter, wait in graph.waits.items() if members.in_trouble else ():
-        peer = wait.call.peer
-        if not (
-            wait.call.lane.is_pairwise
-            and wait.needs == {peer}
-            and _has_gone_on(members, graph, peer)
-        ):
-            continue
-        messages = [
-            event
-            for event in members.ranks[peer].events
-            if event.call and event.call.lane.is_pairwise
-            if event.call.peer == waiter and event.call.op != wait.call.op
+@dataclass(frozen=True)
+class Standing:
+    """Where a rank was at one moment."""
+
+    side: Side
+    stack: Stack
+    events: tuple[Event, ...]  # until then
+    recent: tuple[Event, ...]  # since the last call that both had made
+
+
+def find(project: Project, members: Membership, pair: Pair) -> Iterator[Parting]:
+    """The best supported first."""
+    found = []
+    for calls_ago, both in _moments(members, pair):
+        for caller, absent in (both, both[::-1]):
+            for each in _Candidates(project, members, caller, absent).over_the_call():
+                is_a_slip = each.deed is not Deed.OTHER_CALL and each.support > Support.DOUBTFUL
+                batches = (e.batch for e in reversed(caller.events) if e.act is Act.BATCH)
+                when = When(calls_ago, next(batches, 0) if calls_ago else 0)
+                found += [replace(each, when=when)] if is_a_slip or not calls_ago else []
+    if len({each.path for each in found}) > 1 or not members.world.witness.has_history:
+        found = [each for each in found if each.support > Support.ONLY_WAY]
+    # Of equals, the earlier one, and then the one that is nearest to the call.
+    yield from sorted(found, key=lambda p: (-p.support, -(p.when.calls_ago or 0), -len(p.path)))
+
+
+def _moments(members: Membership, pair: Pair) -> Iterator[tuple[int, tuple[Standing, Standing]]]:
+    """The stall, and earlier calls at which one rank may have slipped a call ahead of the other."""
+    histories = [pair.events(at) for at in (0, 1)]
+    places = [{id(event): n for n, event in enumerate(events)} for events in histories]
+
+    def standing(at: int, turn: int) -> Standing:
+        number, events = pair.ranks[at].number, histories[at]
+        call = pair.paired[turn][at] if turn < len(pair.paired) else pair.stops[at]
+        end = places[at][id(call)] + 1 if call else len(events)
+        start = places[at][id(pair.paired[turn - 1][at])] + 1 if turn else 0
+        thread, last = members.working_thread(number), events[end - 1 : end]
+        stack = last[0].stack if last and (call or last[0].act is Act.DESTROY) else ()
+        stack = stack or (thread.stack if thread and pair.ranks[at].process.alive else ())
+        return Standing(Side(number, call), stack, events[:end], events[start:end])
+
+    for turn in (len(pair.paired), *itertools.islice(_slips(pair), _MOST_SLIPS)):
+        yield len(pair.paired) - turn, (standing(0, turn), standing(1, turn))
+
+
+def _slips(pair: Pair) -> Iterator[int]:
+    """Calls from different lines pair in healthy jobs too, but then no rank makes both."""
+    batches = [_batch_numbers(pair.events(at)) for at in (0, 1)]
+    are_apart = [
+        None not in both and both[0] != both[1] and mine.stack == theirs.stack
+        for mine, theirs in pair.paired
+        for both in [(batches[0].get(id(mine)), batches[1].get(id(theirs)))]
+    ]
+    alike = [at for at, (mine, theirs) in enumerate(pair.paired) if mine.stack == theirs.stack]
+    level = max((at for at in alike if not are_apart[at]), default=-1)
+    yield from itertools.islice((at for at in alike if at > level >= 0), 1)
+    made = [{user_frames(e.stack) for e in pair.events(at) if e.act in _CALLS} for at in (0, 1)]
+    latest: dict[object, int] = {}
+    for at, (mine, theirs) in enumerate(pair.paired):
+        lines = user_frames(mine.stack), user_frames(theirs.stack)
+        is_joining = any(passes_through(e.stack, _JOIN, "__exit__") for e in (mine, theirs))
+        if lines[0] != lines[1] and (lines[0] in made[1] or lines[1] in made[0]) and not is_joining:
+            latest.setdefault(lines, at)
+    yield from latest.values()
+
+
+_CALLS = (
+    Act.CALL,
+    Act.FORWARD,
+)  # DDP makes some calls once only, in whichever forward comes second
+
+
+def _batch_numbers(events: tuple[Event, ...]) -> dict[int, int | None]:
+    """For each call, the batch that its rank was at, unless its loader had run out."""
+    found, batch = {}, None
+    for event in events:
+        if event.act is Act.BATCH:
+            batch = event.batch if event.state is State.DONE else None
+        found[id(event)] = batch
+    return found
+
+
+class _Candidates:
+    def __init__(
+        self, project: Project, members: Membership, caller: Standing, absent: Standing
+    ) -> None:
+        self._project, self._members, self._caller, self._absent = project, members, caller, absent
+
+    def over_the_call(self) -> Iterator[Parting]:
+        mine = locate(self._project, self._caller.stack) if self._caller.side.call else ()
+        theirs = locate(self._project, self._absent.stack)
+        for depth, point in enumerate(mine):
+            function, flow = point.function, point.function.flow
+            is_beside = len(theirs) > depth and theirs[:depth] == mine[:depth]
+            there = theirs[depth].node if is_beside and theirs[depth].function is function else None
+            for branch, edge in self._branches_over(point):
+                path = (*mine[:depth], Point(function, branch))
+                own, other = (flow.arm(branch, way) for way in (edge, 1 - edge))
+                if there not in own - other or self._may_have_gone_round(path[-1], edge):
+                    calls = there in other - own and self._absent.side.call is not None
+                    yield from self._at_branch(path, edge, {edge, 1 - edge} if calls else {edge})
+            for handler, block in handlers.skipping(function, point.node):
+                is_out = there is None or not handlers.is_inside(function, there, block)
+                if is_out or self._is_ahead() or self._error() or self._is_elsewhere():
+                    yield self._at_handler((*mine[:depth], Point(function, handler)))
+
+    def _branches_over(self, point: Point) -> Iterator[tuple[Node, int]]:
+        """With each `if` around one of them, which may have kept the caller from a jump."""
+        guards = dict(point.function.flow.guards(point.node))
+        yield from guards.items()
+        for inner in guards:
+            around = list(point.function.module.ancestors(inner.syntax or point.function.syntax))
+            for outer, edge in point.function.flow.guards(inner):
+                if (
+                    outer not in guards
+                    and isinstance(outer.syntax, ast.If)
+                    and outer.syntax in around
+                ):
+                    yield outer, 1 - edge
+
+    def _may_have_gone_round(self, branch: Point, edge: int) -> bool:
+        """It is under the same edge now, but in a later turn."""
+        is_a_test = branch.node.role is Role.TEST
+        return self._is_ahead() or (
+            is_a_test and self._is_elsewhere() and self._truths(branch, edge)[1] is not False
+        )
+
+    def _is_elsewhere(self) -> bool:
+        """At a call that the caller makes too, in a loop whose turns no loader counts."""
+        stack, caller = self._absent.stack, self._caller
+        is_counted = any(event.act is Act.BATCH for event in caller.recent)
+        has_been_there = any(event.stack == stack for event in caller.events[:-1])
+        return stack != caller.stack and has_been_there and not is_counted
+
+    def _is_ahead(self) -> bool:
+        fetched = [sum(e.act is Act.BATCH for e in s.recent) for s in (self._caller, self._absent)]
+        return fetched[1] > fetched[0]
+
+    def _error(self) -> Event | None:
+        return next((event for event in self._absent.recent if event.raised), None)
+
+    def _at_handler(self, path: Path) -> Parting:
+        event, last = self._error(), self._absent.recent[-2:-1]
+        broke_off = any(e.state.is_failure for e in self._absent.recent if e.call is None)
+        support = Support.SEEN if event or (last and broke_off) else Support.HANDLER
+        sides = self._absent.side, self._caller.side
+        return deeds.at_handler(
+            self._project, path, *sides, support, event.raised if event else None
+        )
+
+    def _at_branch(self, path: Path, edge: int, calling: set[int]) -> Iterator[Parting]:
+        point, sides = path[-1], {edge: self._caller.side, 1 - edge: self._absent.side}
+        found = deeds.at_branch(self._project, path, sides, calling, Support.TRACED)
+        if point.node.role is Role.LOOP:
+            yield from self._at_loop(found) if edge == TAKEN else ()
+            return
+        fits, origin = self._truths(point, edge), found.chain and found.chain.origin
+        if False in self._truths(point, edge, by_rank_alone=True):
+            return
+        if found.deed is Deed.EXTRA_CALL and self._has_a_twin(point):
+            return
+        if all(fits) and (origin or not _only_counts(point)):
+            support = Support.SEEN
+        elif origin is None:
+            support = Support.ONLY_WAY
+        elif (False in fits and not self._is_stale()) or self._has_passed(path):
+            support = Support.DOUBTFUL
+        else:
+            support = Support.BY_CHANCE if origin is Origin.RANDOM else Support.TRACED
+        if origin or not _only_counts(point):
+            is_seen = support is Support.TRACED and found.deed is Deed.SKIPPED and self._is_ahead()
+            yield replace(found, support=Support.SEEN if is_seen else support)
+
+    def _has_a_twin(self, branch: Point) -> bool:
+        """The absent rank would have made the same call under a test of its own, had it come."""
+        function = branch.function
+        calls = (
+            p.node for p in locate(self._project, self._caller.stack) if p.function is function
+        )
+        called = {spelling(getattr(node.syntax, "func", function.syntax)) for node in calls}
+        return any(
+            all(self._truths(Point(function, test), 1 - edge, by_rank_alone=True))
+            for call in function.calls
+            if spelling(call.func) in called
+            for test, edge in function.flow.guards(function.node_of(call))
+        )
+
+    def _is_stale(self) -> bool:
+        """The values are those of the stall, and the absent rank has been through other turns."""
+        ranks = self._members.ranks
+        return (
+            any(
+                s.events and ranks[s.side.rank].events[-1].time > s.events[-1].time
+                for s in (self._caller, self._absent)
+            )
+            or self._is_ahead()
+        )
+
+    def _has_passed(self, branch: Path) -> bool:
+        """Both ranks did the same thing under this test, later in the function."""
+        point = branch[-1]
+        for mine, theirs in zip(self._caller.recent[:-1], self._absent.recent, strict=False):
+            if mine.stack != theirs.stack:
+                break
+            for each in locate(self._project, mine.stack)[len(branch) - 1 : len(branch)]:
+                is_later = _line(each.node) > _line(point.node)
+                if is_later and point.node in dict(each.function.flow.guards(each.node)):
+                    return True
+        return False
+
+    def _truths(self, point: Point, edge: int, *, by_rank_alone: bool = False) -> list[bool | None]:
+        """Whether each rank's values fit the way that it would have gone."""
+        found: list[bool | None] = []
+        for way, each in ((edge, self._caller), (1 - edge, self._absent)):
+            scope = None if by_rank_alone else point.function
+            known = variables.known(self._members, each.side.rank, scope)
+            test = None if isinstance(point.node.syntax, ast.match_case) else point.node.test
+            truth = evaluate.truth(self._project, test, point.function, known) if test else None
+            found.append(None if truth is None else truth is (way == TAKEN))
+        return found
+
+    def _at_loop(self, found: Parting) -> Iterator[Parting]:
+        point = found.point
+        stayer, leaver = (self._batches(found.path, each) for each in (self._caller, self._absent))
+        if stayer and leaver:
+            ends = [event for event in leaver if event.state is State.EXHAUSTED]
+            last = ends[-1] if ends and ends[-1] in (*self._absent.recent, leaver[-1]) else None
+            going = [event.batch for event in stayer if event.state is State.DONE]
+            if last and (going[-1] >= last.batch or max(going) >= max(e.batch for e in ends)):
+                yield replace(found, support=Support.SEEN, batches=last.batch - 1)
+            return
+        assert point.node.test is not None
+        lengths = [
+            evaluate.length(self._project, point.node.test, point.function, known)
+            for each in (self._caller, self._absent)
+            for known in [variables.known(self._members, each.side.rank, point.function)]
         ]
-        if not messages:
-            continue
-        culprit, other = standing_at(peer, messages[-1]), standing_at(waiter, wait.event)
-        forks = list(_keeping_from(project, locate(project, messages[-1].stack), culprit, other))
-        batches = _shortfall(members, peer, waiter)
-        if batches is None:
-            forks.sort(key=lambda fork: fork.deed is Deed.RAN_OUT)
-        elif loops := [fork for fork in forks if fork.deed is Deed.RAN_OUT]:
-            return replace(loops[-1], seen=True, batches=batches)
-        if forks:
-            return forks[0]
-    return None
+        if lengths[0] is not None and lengths[1] is not None:
+            if lengths[0] > lengths[1]:
+                yield replace(found, support=Support.SEEN)
+            elif found.chain and lengths[0] < lengths[1]:
+                yield replace(found, support=Support.DOUBTFUL)
+        elif found.chain:
+            yield replace(found, support=Support.SHORTER_LOOP)
+        elif not counters.is_over_a_range(point.node.test):
+            is_data = variables.is_data(self._project, found.path)
+            yield replace(found, support=Support.DOUBTFUL if is_data else Support.ONLY_WAY)
+
+    def _batches(self, loop: Path, standing: Standing) -> list[Event]:
+        """Those that this loop has asked for."""
+        fetched = [event for event in standing.events if event.act is Act.BATCH]
+        paths = {e.stack: locate(self._project, e.stack, "__next__") for e in fetched}
+        own = {
+            stack
+            for stack, path in paths.items()
+            if len(path) >= len(loop) and path[: len(loop) - 1] == loop[:-1]
+            if path[len(loop) - 1].node.next == [loop[-1].node]
+        }
+        return [event for event in fetched if event.stack in own]
 
 
-def in_sync_loop(project: Project, members: Membership, graph: WaitGraph) -> Fork | None:
-    """One rank makes a raw call inside `sync.steps`, while another waits for the turn's end."""
-    waits = graph.waits if members.in_trouble else {}
-    meeting = [n for n, wait in waits.items() if passes_through(wait.event.stack, _SYNC_LOOP)]
-    raw = [n for n, wait in waits.items() if n not in meeting and wait.needs.intersection(meeting)]
-    if not raw:
-        return None
-    absent = min(waits[raw[0]].needs.intersection(meeting))
-    culprit, other = (standing_at(n, waits[n].event) for n in (absent, raw[0]))
-    path = locate(project, waits[absent].event.stack)
-    if not passes_through(waits[absent].event.stack, _SYNC_LOOP, "_sit_out"):
-        forks = _keeping_from(project, locate(project, waits[raw[0]].event.stack), culprit, other)
-        return next((fork for fork in forks if fork.deed is not Deed.RAN_OUT), None)
-    if not path or path[-1].node.role is not Role.FETCH:
-        return None
-    loop = (*path[:-1], Point(path[-1].function, path[-1].node.next[0]))
-    return Fork(loop, Deed.RAN_OUT, culprit, other, NOT_TAKEN, seen=True)
+def _only_counts(point: Point) -> bool:
+    return point.node.test is not None and counters.only_counts(point.node.test, point.function)
 
 
-def skipped_long_ago(project: Project, ahead: int, behind: int, call: Event) -> Fork | None:
-    """Two ranks made one call at different batches, and the journal no longer shows since when."""
-    culprit, other = standing_at(ahead, call), standing_at(behind, call)
-    forks = _keeping_from(project, locate(project, call.stack), culprit, other)
-    return next((fork for fork in forks if fork.deed is Deed.SKIPPED), None)
-
-
-def silent_backward(project: Project, segments: dict[int, Segment]) -> Fork | None:
-    """Between the same two calls, one rank ran more backward passes that averaged nothing."""
-    passes = {
-        rank: [hop for hop in itertools.pairwise(segment) if hop[0].act is Act.BACKWARD]
-        for rank, segment in segments.items()
-    }
-    silent = {rank: [hop for hop in hops if not _reduces(hop)] for rank, hops in passes.items()}
-    fewer, more = sorted(silent, key=lambda rank: len(silent[rank]))
-    if len(silent[fewer]) == len(silent[more]) or len(silent[fewer]) == len(passes[fewer]):
-        return None
-    culprit, innocent = Walker(more, silent[more][-1]), Walker(fewer, passes[fewer][-1])
-    for function in project.functions:
-        for part in filter(_keeps_gradients_local, function.parts):
-            for branch, edge in function.flow.guards(function.node_of(part)):
-                if branch.role is Role.TEST and (chain := trace_branch(project, branch, function)):
-                    path = (Point(function, branch),)
-                    return Fork(path, Deed.NO_GRADIENTS, culprit, innocent, edge, chain)
-    return None
-
-
-def _reduces(hop: Hop) -> bool:
-    backward, following = hop
-    return following.act is Act.CALL and user_frames(following.stack) == user_frames(backward.stack)
-
-
-def _keeps_gradients_local(part: ast.AST) -> bool:
-    """`no_sync`, or a tensor that can stand in for a loss without depending on the model."""
-    if isinstance(part, ast.Call):
-        return any(keyword.arg == "requires_grad" for keyword in part.keywords)
-    return isinstance(part, ast.Attribute) and part.attr in ("no_sync", "requires_grad_")
-
-
-def standing_at(rank: int, event: Event) -> Walker:
-    return Walker(rank, (Mark.of(event), Mark.of(event)))
-
-
-def _has_gone_on(members: Membership, graph: WaitGraph, number: int) -> bool:
-    if number in graph.waits:
-        return not graph.waits[number].call.lane.is_pairwise
-    rank = members.ranks.get(number)
-    return rank is not None and is_gone(rank) and not rank.process.has_died
-
-
-def _keeping_from(project: Project, path: Path, culprit: Walker, other: Walker) -> Iterator[Fork]:
-    """The branches that the path is under. A test on the rank only gives each rank its part."""
-    for depth, point in enumerate(path):
-        for branch, edge in point.function.flow.guards(point.node):
-            chain = trace_branch(project, branch, point.function)
-            if chain is None or chain.origin is Origin.RANK:
-                continue
-            at = (*path[:depth], Point(point.function, branch))
-            if branch.role is Role.LOOP:
-                yield Fork(at, Deed.RAN_OUT, culprit, other, 1 - edge, chain)
-            else:
-                jump = jump_on(at[-1], 1 - edge)
-                deed = Deed.LEFT_LOOP if isinstance(jump, ast.Break) else Deed.SKIPPED
-                yield Fork(at, deed, culprit, other, 1 - edge, chain, jump=jump)
-
-
-def _shortfall(members: Membership, culprit: int, other: int) -> int | None:
-    """The batches that the culprit's loader gave, if it ran out before the other's."""
-    ended, going = (
-        next((e for e in reversed(members.ranks[n].events) if e.act is Act.BATCH), None)
-        for n in (culprit, other)
-    )
-    if not (ended and going and (ended.state, going.state) == (State.EXHAUSTED, State.DONE)):
-        return None
-    return ended.batch - 1 if going.batch >= ended.batch else None
+def _line(node: Node) -> int:
+    return int(getattr(node.test or node.syntax, "lineno", 0))

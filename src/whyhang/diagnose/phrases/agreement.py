@@ -6,7 +6,7 @@ import ast
 from dataclasses import dataclass
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting.fork import Deed, Fork
+from whyhang.diagnose.parting.result import Deed, Parting
 from whyhang.diagnose.parting.variables import known
 from whyhang.diagnose.phrases import devices, frameworks
 from whyhang.model.finding import Edit
@@ -45,10 +45,10 @@ class Dialect:
         ]
 
 
-def agree(case: Case, fork: Fork) -> Remedy:
-    module, statement = fork.point.function.module, fork.point.node.syntax
+def agree(case: Case, parting: Parting) -> Remedy:
+    module, statement = parting.point.function.module, parting.point.node.syntax
     dialect, framework = Dialect.of(case, module), frameworks.in_use(case)
-    if remedy := _at_the_source(fork, dialect):
+    if remedy := _at_the_source(parting, dialect):
         return remedy
     if framework is not None:
         return Remedy(framework.agree)
@@ -59,9 +59,9 @@ def agree(case: Case, fork: Fork) -> Remedy:
     )
     if isinstance(statement, ast.If | ast.While) and edits.starts_line(module, statement):
         remedy = (
-            _hoist(fork, statement, dialect)
-            or _average(case, fork, dialect)
-            or _vote(case, fork, statement, dialect)
+            _hoist(parting, statement, dialect)
+            or _average(case, parting, dialect)
+            or _vote(case, parting, statement, dialect)
         )
     if remedy is not None:
         return Remedy(remedy.text, imports + remedy.edits)
@@ -70,9 +70,16 @@ def agree(case: Case, fork: Fork) -> Remedy:
     return Remedy(text + "\n".join(f"    {line}" for line in lines))
 
 
-def _at_the_source(fork: Fork, dialect: Dialect) -> Remedy | None:
+def may_vote(parting: Parting) -> bool:
+    """Not on state that one rank has set up or changed by itself: that would stay apart."""
+    root = parting.root
+    is_by_rank = root is not None and root.chain is not None and root.chain.origin is Origin.RANK
+    return root is None or not is_by_rank or root.point.function is parting.point.function
+
+
+def _at_the_source(parting: Parting, dialect: Dialect) -> Remedy | None:
     """Where a vote would end the hang, but let the replicas drift apart."""
-    origin, test = fork.chain and fork.chain.origin, fork.point.node.test
+    origin, test = parting.chain and parting.chain.origin, parting.point.node.test
     if origin is Origin.GRADIENT:
         return Remedy(
             "reduce every parameter's gradient on every rank, with zeros where a rank has none:\n"
@@ -90,17 +97,17 @@ def _at_the_source(fork: Fork, dialect: Dialect) -> Remedy | None:
     return None
 
 
-def _average(case: Case, fork: Fork, dialect: Dialect) -> Remedy | None:
+def _average(case: Case, parting: Parting, dialect: Dialect) -> Remedy | None:
     """If the test rests on one measurement, such as a validation loss, share that."""
-    function, module = fork.point.function, fork.point.function.module
+    function, module = parting.point.function, parting.point.function.module
     if (
-        fork.chain is None
-        or fork.chain.origin is not Origin.DATA
-        or isinstance(fork.jump, ast.Continue)
+        parting.chain is None
+        or parting.chain.origin is not Origin.DATA
+        or isinstance(parting.jump, ast.Continue)
     ):
         return None
-    values = known(case.members, fork.other.rank, function).values
-    for hop in reversed(fork.chain.hops):
+    values = known(case.members, parting.other.rank, function).values
+    for hop in reversed(parting.chain.hops):
         made, name = hop.definition, module.quote(hop.syntax) if hop.function is function else ""
         statement = made and made.node.syntax
         is_float = name in values and values[name].type == "float"
@@ -108,7 +115,7 @@ def _average(case: Case, fork: Fork, dialect: Dialect) -> Remedy | None:
             is_float and isinstance(statement, ast.Assign) and edits.starts_line(module, statement)
         ):
             continue
-        if module.parent(statement) is not module.parent(fork.point.node.syntax or statement):
+        if module.parent(statement) is not module.parent(parting.point.node.syntax or statement):
             continue
         total = edits.fresh_name(module, "total")
         edit = edits.after(module, statement, [
@@ -116,45 +123,47 @@ def _average(case: Case, fork: Fork, dialect: Dialect) -> Remedy | None:
             f"{dialect.dist}.all_reduce({total})",
             f"{name} = {total}.item() / {dialect.dist}.get_world_size()",
         ])  # fmt: skip
-        if _equalises(case, fork, edit):
+        if _equalises(case, parting, edit):
             return Remedy(
                 f"give every rank the same `{name}` before anything is decided by it", (edit,)
             )
     return None
 
 
-def _equalises(case: Case, fork: Fork, edit: Edit) -> bool:
-    module, test = fork.point.function.module, fork.point.node.test
+def _equalises(case: Case, parting: Parting, edit: Edit) -> bool:
+    module, test = parting.point.function.module, parting.point.node.test
     assert test is not None
     project = case.project.with_text(module.file, edits.apply(module.text, [edit]))
     line = test.lineno + len(edit.new) * (edit.line <= test.lineno)
-    function = project.modules[module.file].function_at(line, fork.point.function.name)
+    function = project.modules[module.file].function_at(line, parting.point.function.name)
     branches = [node for node in function.flow.nodes if node.test and node.test.lineno == line]
     return not any(trace_branch(project, branch, function) for branch in branches)
 
 
-def _vote(case: Case, fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
+def _vote(
+    case: Case, parting: Parting, statement: ast.If | ast.While, dialect: Dialect
+) -> Remedy | None:
     """All ranks go the culprit's way if one would: the other way may need what that rank lacks."""
-    function, module = fork.point.function, fork.point.function.module
+    function, module = parting.point.function, parting.point.function.module
     outer = [
         branch
-        for branch, _ in function.flow.guards(fork.point.node)
+        for branch, _ in function.flow.guards(parting.point.node)
         if branch.syntax in list(module.ancestors(statement))
     ]
     if any(isinstance(b.syntax, ast.If) and trace_branch(case.project, b, function) for b in outer):
         return None  # not every rank gets here
-    if fork.chain and fork.chain.origin is Origin.RANK:
+    if parting.chain and parting.chain.origin is Origin.RANK:
         return None
     condition = module.quote(statement.test)
     if not isinstance(statement.test, ast.Compare | ast.UnaryOp):
         condition = f"bool({condition})"
     name = edits.fresh_name(module, "agreed")
-    lines = dialect.vote(name, condition, "MAX" if fork.culprit_edge == TAKEN else "MIN")
+    lines = dialect.vote(name, condition, "MAX" if parting.culprit_edge == TAKEN else "MIN")
     doing = (
         "stops"
-        if fork.deed is Deed.LEFT_LOOP
+        if parting.deed is Deed.LEFT_LOOP
         else "skips"
-        if fork.deed is Deed.SKIPPED
+        if parting.deed is Deed.SKIPPED
         else "goes that way"
     )
     text = f"have the ranks decide together, so that if one {doing}, all do"
@@ -169,15 +178,15 @@ def _vote(case: Case, fork: Fork, statement: ast.If | ast.While, dialect: Dialec
     return Remedy(text, (edits.substitute(module, statement.test, "True"), inside))
 
 
-def _hoist(fork: Fork, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
+def _hoist(parting: Parting, statement: ast.If | ast.While, dialect: Dialect) -> Remedy | None:
     """One rank decides for all, so it has to tell the others."""
-    module, jump = fork.point.function.module, fork.jump
-    is_rank_test = fork.chain is not None and fork.chain.origin is Origin.RANK
+    module, jump = parting.point.function.module, parting.jump
+    is_rank_test = parting.chain is not None and parting.chain.origin is Origin.RANK
     if (
         not is_rank_test
         or jump is None
         or jump not in list(within(statement))
-        or fork.deed is not Deed.LEFT_LOOP
+        or parting.deed is not Deed.LEFT_LOOP
     ):
         return None
     name = edits.fresh_name(module, "stop")

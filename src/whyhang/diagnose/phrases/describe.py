@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.pairing.slots import ROOTED
-from whyhang.diagnose.parting.fork import Walker
+from whyhang.diagnose.parting.result import Side
 from whyhang.model import words
 from whyhang.model.code import (
     Frame,
@@ -151,17 +151,14 @@ def call(event: Event) -> str:
     return f"{text} ({purpose(event.stack)})" if purpose(event.stack) else text
 
 
-def next_call(case: Case, walker: Walker) -> str:
-    """The collective that a rank made next after a fork, in the user's words."""
-    events, first = case.ranks[walker.rank].events, walker.hop[1].event
-    onward = next((events[at:] for at, each in enumerate(events) if each is first), ())
-    made = next((each for each in onward if each.act in (Act.CALL, Act.BACKWARD)), None)
-    if made is None:
+def next_call(case: Case, side: Side) -> str:
+    """The collective that a rank made next after a branch, in the user's words."""
+    if side.call is None or side.call.call is None:
         return "a collective"
-    written = code(case, made.stack)
-    if made.call is None or made.call.op in written:
-        return f"`{written}`" if written else made.call.op if made.call else "backward"
-    return f"the {made.call.op} inside `{written}`" if written else f"a {made.call.op}"
+    written, op = code(case, side.call.stack), side.call.call.op
+    if written and (op in written or "backward" in written):
+        return f"`{written}`"
+    return f"the {op} inside `{written}`" if written else f"a {op}"
 
 
 def standing(case: Case, number: int) -> tuple[str, str, str]:

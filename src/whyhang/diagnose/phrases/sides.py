@@ -6,20 +6,19 @@ import ast
 from collections.abc import Iterator
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting.search import Parting
+from whyhang.diagnose.parting.result import Parting, Support, When
 from whyhang.diagnose.parting.variables import known
 from whyhang.diagnose.phrases import describe
 from whyhang.model import words
-from whyhang.model.events import Act
+from whyhang.model.code import Span
 from whyhang.model.finding import Row, Table
 from whyhang.model.process import Values
-from whyhang.source import evaluate
+from whyhang.source import evaluate, handlers
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.locate import Point
 from whyhang.source.origins import Chain
 
 _MOST_VALUES = 5
-INFERRED = "the branch is inferred from the source and the ranks' last calls"
 LATER = "the values were read at the stall, which may be later than the branch"
 
 
@@ -64,14 +63,39 @@ def _readings(expressions: list[ast.expr], values: Values) -> dict[str, str]:
     return dict(pair for each in expressions for pair in evaluate.readings(each, values).items())
 
 
-def slip_note(case: Case, parting: Parting) -> tuple[str, ...]:
-    if not parting.calls_ago:
+def span(point: Point) -> Span:
+    syntax = point.node.test or handlers.head_of(point.node)
+    return point.function.module.span(syntax)
+
+
+def label(parting: Parting) -> str:
+    edges = {parting.culprit_edge: parting.culprits, 1 - parting.culprit_edge: parting.others}
+    return f"true on {words.ranks(edges[TAKEN])}, false on {words.ranks(edges[1 - TAKEN])}"
+
+
+def notes(case: Case, parting: Parting, what: str = "the branch") -> tuple[str, ...]:
+    """When it happened, and whether that is recorded or inferred."""
+    if parting.support is Support.RECORDED or parting.batches is not None:
+        return _slip_note(parting.when)
+    basis = "the source and the ranks' " + ("values" if parting.is_seen else "last calls")
+    return *_slip_note(parting.when), *inferred(case, f"{what} is inferred from {basis}")
+
+
+def inferred(case: Case, said: str) -> tuple[str, ...]:
+    """With the command that would settle it."""
+    if any(rank.trail for rank in case.ranks.values()):
+        return (said,)
+    return (f"{said}; `whyhang run --trace` would settle it",)
+
+
+def _slip_note(when: When) -> tuple[str, ...]:
+    if when.calls_ago == 0:
         return ()
-    last = parting.fork.culprit.hop[0].event
-    when = f"at batch {last.batch}, " if last and last.act is Act.BATCH else ""
-    earlier = words.amount(parting.calls_ago, "collective")
+    unit, number = ("batch", when.batch) if when.batch else ("step", when.step)
+    at = f"at {unit} {number:,} (index {number - 1:,}), " if number else ""
+    earlier = words.amount(when.calls_ago, "collective") if when.calls_ago else "long"
     return (
-        f"this happened {when}{earlier} before the ranks' calls stopped pairing; those paired "
+        f"this happened {at}{earlier} before the ranks' calls stopped pairing; those paired "
         "calls from different steps",
     )
 

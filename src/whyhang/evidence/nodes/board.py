@@ -61,6 +61,7 @@ class Agenda(Struct, frozen=True):
     report: Report | None = None  # the job's last
     report_covers: tuple[str, ...] = ()
     version: int = 1  # as posted; the first release wrote none
+    trails_of: tuple[int, ...] = ()  # the ranks whose trails a question in full asks for
 
 
 def write_whole(path: Path, content: bytes) -> None:

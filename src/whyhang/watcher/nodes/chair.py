@@ -50,6 +50,7 @@ class Chair:
         self._heard: tuple[list[View], tuple[str, ...], list[Card]] = [], (), []
         self._began = self._next_question = self._next_beat = now
         self._is_asking, self._next_depth = False, Depth.STACKS
+        self._trails_of: tuple[int, ...] = ()
 
     @property
     def is_needed(self) -> bool:
@@ -85,6 +86,7 @@ class Chair:
             beat=self.agenda.beat + 1,
             question="" if is_vacant else self._inquiry.question,
             depth=self._inquiry.depth,
+            trails_of=self._trails_of,
             rulings=tuple(self._rulings.values()),
         )
         self._board.post_agenda(self.agenda)
@@ -147,6 +149,7 @@ class Chair:
         self._states[key] = decided.state
         match decided.action:
             case Action.GATHER:
+                self._trails_of = stall.to_compare or self._trails_of
                 self._next_depth = max(self._next_depth, decided.depth)
             case Action.TELL:
                 self._rule(Ruling(key, (), world.attempt, reason=decided.reason), snapshot, world)

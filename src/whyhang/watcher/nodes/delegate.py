@@ -125,7 +125,7 @@ class Delegate:
         if agenda.question not in ("", self._answered) and not self._is_leaving:
             self._answered, self._has_company = agenda.question, True
             self._attention.stay_alert(now)
-            self._testimony.answer(agenda.question, agenda.depth)
+            self._testimony.answer(agenda.question, agenda.depth, agenda.trails_of)
         return self._obey({ruling.key: ruling for ruling in agenda.rulings})
 
     def _preside(self, now: float) -> None:

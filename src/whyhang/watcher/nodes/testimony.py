@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
 from whyhang.evidence import network
-from whyhang.evidence.journal import GLANCE
 from whyhang.evidence.nodes import views
 from whyhang.evidence.nodes.board import Depth
 from whyhang.evidence.nodes.views import Key, View
 from whyhang.evidence.roster import Rendezvous
 from whyhang.model import launch
 from whyhang.model.finding import Report
-from whyhang.model.snapshot import Snapshot, World
+from whyhang.model.snapshot import Condition, Snapshot, World
 from whyhang.probe import layout
-from whyhang.watcher.observer import Observer
+from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.run_folder import RunFolder
 
 _MOST_CLOSED = 4
+_MOST_TRAILS_UNASKED = 64  # after a crash, when a node may be gone before it can be asked
 
 
 class Testimony:
@@ -35,6 +36,8 @@ class Testimony:
         return Key(world.address + world.prefix, world.size, turn)
 
     def keep(self, world: World) -> None:
+        if world.size > _MOST_TRAILS_UNASKED or world.condition is Condition.FINISHED:
+            world = replace(world, ranks=tuple(replace(rank, trail=None) for rank in world.ranks))
         self._closed[world.index] = world
         if len(self._closed) > _MOST_CLOSED:
             del self._closed[min(self._closed)]
@@ -50,7 +53,7 @@ class Testimony:
             self._card = card
             self._folder.board.post_card(self._folder.name, card)
 
-    def answer(self, question: str, depth: Depth) -> None:
+    def answer(self, question: str, depth: Depth, trails_of: Collection[int] = ()) -> None:
         observer, in_full = self._observer, depth >= Depth.IN_FULL
         if in_full:
             observer.examine(may_disturb=False)
@@ -66,6 +69,7 @@ class Testimony:
             for each in self._roster.live_worlds
             if each.is_partial and each.index not in self._closed
         ]
+        live = [self._with_trails(each, trails_of if in_full else ()) for each in live]
         live = list(map(_with_reach, live)) if depth is Depth.WITH_REACH else live
         view = self._view(question, live, in_full=in_full)
         silent_for = None if self._roster.live_worlds else observer.silence.of_job
@@ -77,6 +81,14 @@ class Testimony:
             sees_everything=sees_everything,
         )
         self._folder.board.post_view(self._folder.name, view)
+
+    def _with_trails(self, world: World, wanted: Collection[int]) -> World:
+        journals = (seat.member.journal for seat in self._roster.worlds[world.index].seats)
+        ranks = (
+            replace(rank, trail=journal.trail() if rank.number in wanted else None)
+            for rank, journal in zip(world.ranks, journals, strict=False)
+        )
+        return replace(world, ranks=tuple(ranks))
 
     def leave(self, report: Report | None = None, stalled: World | None = None) -> None:
         """With a report, this is the node's last word. Without, it is for `explain`."""

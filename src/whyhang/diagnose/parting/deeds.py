@@ -1,0 +1,58 @@
+"""What it means that two ranks went different ways at a branch, and which of them is at fault."""
+
+import ast
+from collections.abc import Collection
+from dataclasses import replace
+
+from whyhang.diagnose.parting.result import Deed, Parting, Side, Support
+from whyhang.model.process import Raised
+from whyhang.source import fetches
+from whyhang.source.flow import NOT_TAKEN, TAKEN, Role
+from whyhang.source.jumps import jump_on, loops_around
+from whyhang.source.knowledge import Origin
+from whyhang.source.locate import Path, Point, callers_on
+from whyhang.source.origins import trace_branch
+from whyhang.source.project import Project
+
+
+def at_branch(
+    project: Project, path: Path, sides: dict[int, Side], calling: Collection[int], support: Support
+) -> Parting:
+    """`sides` is by edge, and `calling` the edges under which a rank made its next call."""
+    point = path[-1]
+    chain = trace_branch(project, point.node, point.function, callers_on(path))
+    deed, edge, jump = _deed(point, calling, chain is not None and chain.origin is Origin.RANK)
+    parting = Parting(path, deed, sides[edge], sides[1 - edge], support, edge, chain, jump)
+    if deed is Deed.LEFT_LOOP and (fetch := fetches.tested_by(point.function, point.node)):
+        return replace(parting, deed=Deed.RAN_OUT, fetch=fetch)
+    return parting
+
+
+def at_handler(
+    project: Project, path: Path, catcher: Side, other: Side, support: Support, error: Raised | None
+) -> Parting:
+    fetch = fetches.ended_by(project, path[-1].function, path[-1].node)
+    deed = Deed.RAN_OUT if fetch else Deed.CAUGHT
+    return Parting(path, deed, catcher, other, support, fetch=fetch, error=error)
+
+
+def _deed(
+    point: Point, calling: Collection[int], is_by_rank: bool
+) -> tuple[Deed, int, ast.stmt | None]:
+    if point.node.role is Role.LOOP:
+        return Deed.RAN_OUT, NOT_TAKEN, None
+    block = point.node.syntax
+    if isinstance(block, ast.While):
+        return Deed.LEFT_LOOP, NOT_TAKEN, None
+    jumps = {edge: jump_on(point, edge) for edge in (TAKEN, NOT_TAKEN)}
+    for edge, jump in jumps.items():
+        is_certain = jump is not None and point.function.module.parent(jump) is block
+        leaves = jump is not None and not isinstance(jump, ast.Continue) and loops_around(point)
+        if leaves and 1 - edge in calling and (is_certain or edge not in calling):
+            return Deed.LEFT_LOOP, edge, jump
+    if len(calling) > 1:
+        return Deed.OTHER_CALL, TAKEN, None
+    (edge,) = calling
+    if is_by_rank:
+        return Deed.EXTRA_CALL, edge, jumps[1 - edge]
+    return Deed.SKIPPED, 1 - edge, jumps[1 - edge]

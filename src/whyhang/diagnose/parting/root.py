@@ -1,0 +1,118 @@
+"""Goes on from a parting to an earlier decision, which set the value that the ranks parted by."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from whyhang.diagnose.parting.result import Deed, Parting, Root
+from whyhang.source import handlers
+from whyhang.source.definitions import Definition
+from whyhang.source.flow import Node, Role
+from whyhang.source.jumps import jump_on, loops_around
+from whyhang.source.knowledge import Origin
+from whyhang.source.locate import Point, callers_on
+from whyhang.source.module import Function
+from whyhang.source.origins import Chain, Hop, Question, Step, Tracer, trace_branch
+from whyhang.source.project import Project
+
+Differs = Callable[[Point], bool | None]  # whether the ranks took a branch differently, if known
+_DEEPEST = 3
+
+
+def find(project: Project, parting: Parting, differs: Differs) -> Root | None:
+    point = parting.point
+    if point.node.test is None or parting.batches is not None or parting.fetch:
+        return None
+    is_a_loop = point.node.role is Role.LOOP
+    tracer = _ToADecision(project, differs, trusts_the_source=is_a_loop)
+    way = tracer.trace_branch(point.node, point.function, callers_on(parting.path))
+    if way is None or way.origin is not Origin.DECISION or way.source.branch is None:
+        return None
+    decision = Point(way.source.function, way.source.branch)
+    named = [hop for hop in way.hops if hop.definition]
+    if not named or decision.node is point.node:
+        return None
+    chain = trace_branch(project, decision.node, decision.function)
+    is_the_cause = decision.node.role is Role.TEST and parting.deed is not Deed.DETOUR
+    if is_a_loop:
+        is_the_cause &= not decision.function.is_generator  # which only filters the data
+    else:
+        is_the_cause &= way.is_a_quantity and not _is_bookkeeping(project, parting, decision, chain)
+    name = named[0].function.module.quote(named[0].syntax)
+    return Root(decision, name, chain, differs(decision) is True, is_the_cause)
+
+
+def _is_bookkeeping(
+    project: Project, parting: Parting, decision: Point, chain: Chain | None
+) -> bool:
+    """As the count of bad epochs: it is kept in the same turn, for the test that then reads it."""
+    if any(isinstance(jump_on(decision, edge), ast.Continue) for edge in (0, 1)):
+        return False
+    if chain and chain.origin is Origin.RANK and decision.function is not parting.point.function:
+        return False
+    loops = ((p.function, loop) for p in reversed(parting.path) for loop in loops_around(p))
+    function, loop = next(loops, (None, None))
+    return function is None or loop is None or _runs_in(project, decision, function, loop)
+
+
+def _runs_in(
+    project: Project, point: Point, function: Function, loop: ast.AST, depth: int = 0
+) -> bool:
+    if point.function is function:
+        return handlers.is_inside(function, point.node, loop)
+    callers = project.callers(point.function) if depth < _DEEPEST else ()
+    return any(
+        _runs_in(project, Point(caller, caller.node_of(call)), function, loop, depth + 1)
+        for caller, call in callers
+    )
+
+
+class _ToADecision(Tracer):
+    """It ends at a branch that the ranks took differently, unless data gets to the test sooner."""
+
+    def __init__(self, project: Project, differs: Differs, *, trusts_the_source: bool) -> None:
+        super().__init__(project)
+        self._differs, self._trusts_the_source = differs, trusts_the_source
+
+    def expand(self, asked: Question) -> Iterable[Step]:
+        if isinstance(asked.syntax, ast.IfExp):
+            branch = asked.function.flow.find(asked.syntax, Role.TEST)
+            if branch and (found := list(self._decision(asked, branch))):
+                return found
+        return super().expand(replace(asked, is_a_quantity=asked.is_a_quantity or _computes(asked)))
+
+    def _definition(self, asked: Question, made: Definition, use: Node | None) -> Iterator[Step]:
+        yield from super()._definition(asked, made, use)
+        hops = (*asked.hops, Hop(made.function, made.target, made))
+        is_shared_state = made.function is not asked.function and not made.replaces
+        for caller, call in self._project.callers(made.function) if is_shared_state else ():
+            there = replace(asked, function=caller, hops=hops)
+            yield from self._guards(there, caller.node_of(call), None)
+
+    def _guards(self, asked: Question, node: Node, use: Node | None) -> Iterator[Step]:
+        flow = asked.function.flow
+        for branch, edge in flow.guards(node):
+            is_over_both = use is not None and (use is branch or use in flow.arm(branch, edge))
+            jump = jump_on(Point(asked.function, branch), 1 - edge)
+            if not is_over_both or isinstance(jump, ast.Continue):
+                yield from self._decision(asked, branch)
+        if handler := handlers.around(asked.function, node):
+            yield from self._decision(asked, handler)
+
+    def _decision(self, asked: Question, branch: Node) -> Iterator[Step]:
+        differs = self._differs(Point(asked.function, branch))
+        if differs is None and self._trusts_the_source:
+            differs = trace_branch(self._project, branch, asked.function) is not None
+        if differs and branch.role is not Role.LOOP and branch.syntax:
+            source = Hop(asked.function, branch.test or branch.syntax, branch=branch)
+            yield Chain(Origin.DECISION, asked.hops, source, is_a_quantity=asked.is_a_quantity)
+
+
+def _computes(asked: Question) -> bool:
+    """A count or a measure is compared, where a flag or a resource is only tested."""
+    syntax = asked.syntax
+    if isinstance(syntax, ast.Compare):
+        return isinstance(syntax.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    return isinstance(syntax, ast.BinOp)
