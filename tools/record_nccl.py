@@ -20,7 +20,7 @@ from tests.support.jobs import ROOT, Jobs
 from tools.store_runs import FOLDER, isolate, store
 from whyhang.evidence.nodes import views
 from whyhang.evidence.nodes.board import Board, Depth
-from whyhang.watcher.lookout import Lookout
+from whyhang.watcher.stall_detector import StallDetector
 
 TAKEN = FOLDER / "taken"
 SILENCE = 2.0  # as long as a proof needs
@@ -35,15 +35,15 @@ def watch():
     """The command, which also keeps every long silence."""
     from whyhang.cli import main
 
-    observe = Lookout._observe
+    observe = StallDetector._observe
 
-    def recording(lookout, index, began, depth):
-        world, seen = observe(lookout, index, began, depth)
+    def recording(detector, index, began, depth):
+        world, seen = observe(detector, index, began, depth)
         if world.ranks and min(rank.quiet_for for rank in world.ranks) >= SILENCE:
-            keep(lookout._observer, observe(lookout, index, began, Depth.IN_FULL)[0])
+            keep(detector._observer, observe(detector, index, began, Depth.IN_FULL)[0])
         return world, seen
 
-    Lookout._observe = recording
+    StallDetector._observe = recording
     main()
 
 

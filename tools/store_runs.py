@@ -28,7 +28,7 @@ def ended(jobs):
 
 def killed(jobs):
     never_judges = patched(
-        "watcher.lookout", "Lookout._assess = lambda *_: print('silent', flush=True)"
+        "watcher.stall_detector", "StallDetector._assess = lambda *_: print('silent', flush=True)"
     )
     process = jobs.start(jobs.forked(script(EARLY_STOP)), whyhang=never_judges)
     for _ in range(3):

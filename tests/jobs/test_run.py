@@ -70,13 +70,13 @@ def announcing_silence():
     """The command, made to say when it has seen a silence long enough for a verdict on Ctrl-C."""
     code = """
 from whyhang.cli import main
-from whyhang.watcher.lookout import Lookout
-look = Lookout.look
+from whyhang.watcher.stall_detector import StallDetector
+look = StallDetector.look
 def announce(self, now):
     yield from look(self, now)
     if any(world.ranks for world in self._silent.values()):
         print("silence seen", flush=True)
-Lookout.look = announce
+StallDetector.look = announce
 main()
 """
     return [sys.executable, "-c", code]
@@ -327,7 +327,7 @@ def test_ranks_without_the_probe_are_neither_ended_nor_called_healthy(jobs, hidi
 
 def test_explain_reads_the_journals_of_a_run_in_which_everything_was_killed(jobs):
     text = script(PARTING)
-    never_looks = "from whyhang.watcher import lookout; lookout.Lookout._assess = lambda *_: print('silent', flush=True); from whyhang.cli import main; main()"
+    never_looks = "from whyhang.watcher import detector; detector.StallDetector._assess = lambda *_: print('silent', flush=True); from whyhang.cli import main; main()"
     process = jobs.start(jobs.forked(text), whyhang=[sys.executable, "-c", never_looks])
     read_until(process.stdout, "silent")
     read_until(process.stdout, "silent")

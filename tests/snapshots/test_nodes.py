@@ -1,4 +1,4 @@
-"""Merging the views of several nodes, and the chair's rulings, on a clock of our own."""
+"""Merging the views of several nodes, and the coordinator's rulings, on a clock of our own."""
 
 import io
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ from whyhang.model.events import State
 from whyhang.model.process import Link
 from whyhang.report.terminal import Terminal
 from whyhang.watcher.nodes.attention import Attention
-from whyhang.watcher.nodes.chair import Chair
+from whyhang.watcher.nodes.coordinator import Coordinator
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
 from whyhang.watcher.options import Options
 
@@ -170,14 +170,14 @@ class Sitting:
         for node in range(3):
             self.board.post_card(str(node), Card(host(node), "", 1, 1, key=KEY, ranks=(node,)))
         verdicts = SimpleNamespace(folder=self, write=lambda report: None)
-        self._chair = Chair(
+        self._coordinator = Coordinator(
             verdicts, Agenda(), Options(timeout), lambda: self.alerts.append(1), 0.0
         )
 
     def run(self, seconds, answering=range(3), every=0.25, snapshot=HUNG):
         for tick in range(int(seconds / every)):
-            self._chair.step(tick * every)
-            self._chair.diagnoses.collect(LIMIT)
+            self._coordinator.step(tick * every)
+            self._coordinator.diagnoses.collect(LIMIT)
             for node in answering:
                 self.board.post_view(
                     str(node), spread(snapshot, self.board.agenda().question)[node]

@@ -9,7 +9,7 @@ import msgspec
 
 from whyhang.evidence.nodes.board import Board
 from whyhang.evidence.nodes.merging import merge
-from whyhang.evidence.records.testimony import Unreadable
+from whyhang.evidence.records.facts import Unreadable
 from whyhang.evidence.roster import Rendezvous, Roster
 from whyhang.model.finding import SCHEMA, Finding, Report
 from whyhang.model.overview import Overview

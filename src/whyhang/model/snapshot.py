@@ -52,8 +52,18 @@ class Condition(str, Enum):
     FINISHED = "finished"
 
 
+class Sight(Struct, frozen=True):
+    """What the evidence on a world can show. A diagnosis asks this, and not where it came from."""
+
+    has_history: bool = False  # each rank's calls in order, with what it did between them
+    has_groups: bool = True  # which group a call is in
+    lists_unfinished_calls: bool = False  # even those that no rank waits for
+    is_one_moment: bool = False  # all ranks were seen as they stood at one time
+    was_cut_off: bool = False  # the job was killed unseen, perhaps in good health
+
+
 class Witness(str, Enum):
-    """Where the knowledge of a world comes from, which limits what can be concluded."""
+    """Where the knowledge of a world comes from."""
 
     PROBE = "probe"
     JOURNALS = "journals"  # the probe's, left by a run that was killed
@@ -61,9 +71,14 @@ class Witness(str, Enum):
     RECORDS = "records"  # logs and dumps: the unfinished calls by number, and no history
     STACKS = "stacks"  # where each rank is now, and not even in which group
 
-    @property
-    def has_history(self) -> bool:
-        return self in (Witness.PROBE, Witness.JOURNALS, Witness.NODES)
+
+_SIGHTS = {
+    Witness.PROBE: Sight(has_history=True, is_one_moment=True),
+    Witness.JOURNALS: Sight(has_history=True, was_cut_off=True),
+    Witness.NODES: Sight(has_history=True),
+    Witness.RECORDS: Sight(lists_unfinished_calls=True),
+    Witness.STACKS: Sight(has_groups=False),
+}
 
 
 class Topic(str, Enum):
@@ -118,6 +133,10 @@ class World(Struct, frozen=True):
     is_mixed: bool = False  # another world formed at its address, and may have lent it ranks
     complaints: tuple[Complaint, ...] = ()
     lost: dict[int, str] = {}  # the host of each rank whose whyhang has stopped answering
+
+    @property
+    def sight(self) -> Sight:
+        return _SIGHTS[self.witness]
 
 
 class Snapshot(Struct, frozen=True):

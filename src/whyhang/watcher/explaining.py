@@ -13,8 +13,8 @@ from whyhang.diagnose.causes import inconclusive
 from whyhang.diagnose.verdict import diagnose
 from whyhang.evidence import stored
 from whyhang.evidence.records import reading
+from whyhang.evidence.records.facts import Unreadable
 from whyhang.evidence.records.files import Input
-from whyhang.evidence.records.testimony import Unreadable
 from whyhang.evidence.versions import OtherVersion
 from whyhang.model.finding import Outcome, Report, Severity
 

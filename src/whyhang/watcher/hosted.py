@@ -15,9 +15,9 @@ from whyhang.evidence import procfs
 from whyhang.model.finding import Outcome, Report
 from whyhang.probe import layout
 from whyhang.processes.signals import Received
-from whyhang.watcher.lookout import Hang
 from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder, UnusableFolder
+from whyhang.watcher.stall_detector import Hang
 from whyhang.watcher.watch import Watch
 
 _LAST_WORD = 2.0  # seconds

@@ -14,12 +14,12 @@ from whyhang.model.snapshot import World
 from whyhang.processes.signals import Received, Signals
 from whyhang.watcher.alert import Alert
 from whyhang.watcher.ending import Ending
-from whyhang.watcher.lookout import Hang, Lookout
-from whyhang.watcher.nodes.delegate import Delegate
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
+from whyhang.watcher.nodes.participant import Participant
 from whyhang.watcher.observer import Observer
 from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder
+from whyhang.watcher.stall_detector import Hang, StallDetector
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 
 _TICK = 0.2
@@ -36,9 +36,9 @@ class Watch(abc.ABC):
         self._roster = self._observer.roster
         self._verdicts = Verdicts(folder, self._roster)
         self._alert = Alert(options.on_hang, self._verdicts, self._observer.tree)
-        self._delegate = Delegate(self._observer, self._verdicts, options, self._alert.sound)
-        self._lookout = Lookout(self._observer, self._verdicts, options, self._delegate)
-        self._diagnoses = self._lookout.diagnoses
+        self._participant = Participant(self._observer, self._verdicts, options, self._alert.sound)
+        self._detector = StallDetector(self._observer, self._verdicts, options, self._participant)
+        self._diagnoses = self._detector.diagnoses
         self._ending = Ending(self._observer.tree)
         self._told_to_stop = self._has_refused = False
         self._interrupted: list[World] = []
@@ -67,7 +67,7 @@ class Watch(abc.ABC):
                 self._on_signal(received)
             self._tick()
         self._observer.poll(self._reap())
-        self._lookout.close_past_worlds(told_to_stop=self._told_to_stop, job_is_over=True)
+        self._detector.close_past_worlds(told_to_stop=self._told_to_stop, job_is_over=True)
         self._diagnoses.hurry(_HURRIED_STAY if self._told_to_stop else math.inf)
         while self._diagnoses:
             self._diagnoses.collect(_TICK)
@@ -83,16 +83,16 @@ class Watch(abc.ABC):
         if len(self._roster.worlds) > self._worlds_seen:
             self._worlds_seen = len(self._roster.worlds)
             self._on_new_world()
-        self._lookout.close_past_worlds(told_to_stop=self._told_to_stop)
-        for hang in self._lookout.look(time.monotonic()):
-            if self._lookout.may_end:
+        self._detector.close_past_worlds(told_to_stop=self._told_to_stop)
+        for hang in self._detector.look(time.monotonic()):
+            if self._detector.may_end:
                 self._end(hang)
             else:
                 self._kept.append(hang.world)
                 self._diagnoses.afterwards(functools.partial(self._tell_of_keeping, hang))
             if not hang.is_joint:
                 self._diagnoses.afterwards(self._alert.sound)
-        self._ending.follow(time.monotonic(), has_work=bool(self._lookout.open_worlds))
+        self._ending.follow(time.monotonic(), has_work=bool(self._detector.open_worlds))
 
     def _on_new_world(self) -> None:
         self._ending.call_off()
@@ -100,7 +100,7 @@ class Watch(abc.ABC):
 
     def _end(self, hang: Hang) -> None:
         if not (hang.is_joint and self._folder.is_echo):
-            doomed = "them" if self._lookout.open_worlds else "the job"
+            doomed = "them" if self._detector.open_worlds else "the job"
             self._verdicts.say(f"{hang.reason}; ending {doomed}")
         self._ending.end(hang.world, time.monotonic())
 
@@ -117,7 +117,7 @@ class Watch(abc.ABC):
         is_ctrl_c = received.number is signal.SIGINT and not self._options.notebook
         if received.number in _STOPPING and not self._told_to_stop:
             self._told_to_stop = True
-            self._interrupted = self._lookout.interrupt()
+            self._interrupted = self._detector.interrupt()
             self._diagnoses.afterwards(functools.partial(self._tell_of_interruption, is_ctrl_c))
             if is_ctrl_c and self._kept:
                 self._ending.end_unless_busy(self._kept, time.monotonic())
@@ -130,7 +130,7 @@ class Watch(abc.ABC):
         return [
             w
             for w in self._interrupted
-            if w.index in live and self._lookout.is_interrupted(w.index)
+            if w.index in live and self._detector.is_interrupted(w.index)
         ]
 
     def _tell_of_interruption(self, is_ctrl_c: bool) -> None:
@@ -161,16 +161,16 @@ class Watch(abc.ABC):
 
     def _await_other_nodes(self) -> Report:
         """So that all exit alike. If others go on working, the last of them writes the report."""
-        self._delegate.begin_leaving(self._report(own=True))
+        self._participant.begin_leaving(self._report(own=True))
         deadline = time.monotonic() + (_HURRIED_STAY if self._told_to_stop else _STAY)
-        while self._delegate.has_company() and time.monotonic() < deadline:
-            self._delegate.step(time.monotonic())
-            if report := self._delegate.last_report():
+        while self._participant.has_company() and time.monotonic() < deadline:
+            self._participant.step(time.monotonic())
+            if report := self._participant.last_report():
                 return report
             if (received := self._signals.wait(_TICK)) and received.number in _STOPPING:
                 deadline = min(deadline, time.monotonic() + _HURRIED_STAY)
-        self._delegate.resign()
-        if not self._delegate.has_company():
+        self._participant.resign()
+        if not self._participant.has_company():
             return self._save()
         self._verdicts.say("other nodes have not finished; the last to do so completes the report")
         return self._report()
@@ -179,9 +179,9 @@ class Watch(abc.ABC):
         for index in (w.index for w in self._interrupted if self._outcome() is Outcome.FINISHED):
             # It was only slow, and has wound up in good order, as on a scheduler's warning.
             if index == NO_WORLD or self._roster.worlds[index].ended_well:
-                self._lookout.acquit(index)
+                self._detector.acquit(index)
         # Under srun, a task that has yet to start will look for this one's last word.
-        if self._delegate.has_company(look_now=True) or self._folder.card.step:
+        if self._participant.has_company(look_now=True) or self._folder.card.step:
             self._clear_away(self._report())
             report = self._await_other_nodes()
         else:

@@ -8,9 +8,9 @@ from whyhang.model.finding import FOUND, Outcome, Report
 from whyhang.probe.imports import environment
 from whyhang.processes.command import Command
 from whyhang.processes.signals import Received
-from whyhang.watcher.lookout import Hang
 from whyhang.watcher.options import Options
 from whyhang.watcher.run_folder import RunFolder
+from whyhang.watcher.stall_detector import Hang
 from whyhang.watcher.watch import Watch
 
 _LAUNCHER_NOISE = 1.5  # a verdict waits this long, to stand below the launcher's own traceback

@@ -15,6 +15,7 @@ from whyhang.diagnose.causes import (
     earlier_decision,
     exit_hang,
     fork_unsafe,
+    framework_branch,
     group_names,
     inconclusive,
     join_misuse,
@@ -29,7 +30,6 @@ from whyhang.diagnose.causes import (
     rendezvous,
     restricted_function,
     split_stacks,
-    steered_framework,
     straggler,
     stuck_in_code,
     swallowed_exception,
@@ -42,7 +42,6 @@ from whyhang.diagnose.causes import (
 )
 from whyhang.diagnose.phrases import basis, describe, machines
 from whyhang.model.finding import Finding, Kind, Severity
-from whyhang.model.snapshot import Witness
 
 # A cause comes before the causes that its effects look like.
 CAUSES = (
@@ -58,7 +57,7 @@ CAUSES = (
     divergent_branch,
     uneven_inputs,
     restricted_function,
-    steered_framework,
+    framework_branch,
     detour,
     collective_mismatch,
     device_mismatch,
@@ -96,7 +95,7 @@ def find(case: Case) -> list[Finding]:
     found = (
         root and _with_surroundings(case, basis.stated(case, root)),
         unsynced_gradients.find(case),
-        not_watched.find_for_world(case.world) if case.world.witness.has_history else None,
+        not_watched.find_for_world(case.world) if case.world.sight.has_history else None,
     )
     return [_placed(case, _tempered(case, finding)) for finding in found if finding]
 
@@ -113,7 +112,7 @@ def _tempered(case: Case, finding: Finding) -> Finding:
     """A rank that moves may yet release the others, and a healthy job that is killed also has
     ranks that wait for a slower one."""
     is_only_slow = any(rank.advancing for rank in case.ranks.values()) or (
-        case.world.witness is Witness.JOURNALS and finding.kind in _VAGUE
+        case.world.sight.was_cut_off and finding.kind in _VAGUE
     )
     if case.world.numbers_are_guessed:
         finding = finding.with_note(_GUESSED[any(rank.samples for rank in case.ranks.values())])

@@ -22,7 +22,6 @@ from whyhang.model import words
 from whyhang.model.code import Stack, user_frame
 from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.model.snapshot import Witness
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import locate
@@ -50,7 +49,7 @@ _FIXES = {
 
 def find(case: Case) -> Finding | None:
     slot = case.mismatch
-    if slot is None or (case.world.witness is Witness.STACKS and _may_be_apart(case, slot)):
+    if slot is None or (not case.world.sight.has_groups and _may_be_apart(case, slot)):
         return None
     if not slot.is_mismatch:
         return _forgotten(slot) if slot.follows_mismatch else _swapped(case, slot)

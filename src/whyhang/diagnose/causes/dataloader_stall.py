@@ -20,7 +20,7 @@ timeout shows: the worker's.
 """
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.phrases import describe, holdup
+from whyhang.diagnose.phrases import blocker, describe
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Act
@@ -35,7 +35,7 @@ _WORKER = "torch/utils/data/_utils/worker.py"
 def find(case: Case) -> Finding | None:
     waiting = [
         number
-        for number in case.graph.holdups
+        for number in case.graph.blockers
         if case.members.is_stalled and _waits_for_workers(case, number)
     ]
     if not waiting:
@@ -54,7 +54,7 @@ def find(case: Case) -> Finding | None:
     worker, thread = busy[0]
     frame, span = user_frame(thread.stack), describe.span_of(case, thread.stack)
     assert frame is not None
-    lead = holdup.lead(case, worker, thread)
+    lead = blocker.lead(case, worker, thread)
     return Finding(
         kind=KIND,
         blame=Blame.UNKNOWN if thread.activity is Activity.DISK else Blame.CODE,
@@ -64,7 +64,7 @@ def find(case: Case) -> Finding | None:
         fix=f"{lead.fix}. With `DataLoader(..., timeout=60)`, a stuck worker raises an error",
         edits=lead.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(case, span, holdup.doing(worker, thread)) + lead.excerpts,
+            excerpts=describe.excerpt(case, span, blocker.doing(worker, thread)) + lead.excerpts,
             table=describe.table(case, waiting),
             why=lead.why,
             notes=(
@@ -79,7 +79,7 @@ def _waits_for_workers(case: Case, number: int) -> bool:
     thread = case.members.working_thread(number)
     is_waiting = thread is not None and passes_through(thread.stack, _LOADER, "_get_data")
     is_open = (
-        case.members.open_event(number, Act.BATCH) is not None or not case.world.witness.has_history
+        case.members.open_event(number, Act.BATCH) is not None or not case.world.sight.has_history
     )
     return is_waiting and is_open
 
@@ -105,7 +105,7 @@ def _without_a_worker(case: Case, waiting: list[int], subject: str) -> Finding:
     thread = case.members.working_thread(waiting[0])
     span = describe.span_of(case, thread.stack) if thread else None
     lead = "no worker is in your code, so one has died or lost its batch"
-    if not case.world.witness.has_history and not case.members.descendants(waiting[0]):
+    if not case.world.sight.has_history and not case.members.descendants(waiting[0]):
         lead = "look at the workers' stacks too, as `whyhang attach` and `py-spy dump -s` do"
     return Finding(
         kind=KIND,

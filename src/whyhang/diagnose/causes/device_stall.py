@@ -28,9 +28,9 @@ def find(case: Case) -> Finding | None:
     if not case.members.is_stalled:
         return None
     behind = {number: event.stack for number, event in case.graph.left_behind.items()}
-    holdups = case.graph.holdups
-    waiting = {number: stack for number in holdups if (stack := _waits_for_device(case, number))}
-    is_everyone = len(waiting) == len(holdups)
+    blockers = case.graph.blockers
+    waiting = {number: stack for number in blockers if (stack := _waits_for_device(case, number))}
+    is_everyone = len(waiting) == len(blockers)
     stalled = behind or (waiting if case.graph.needed or is_everyone else {})
     if not stalled:
         return None
@@ -59,7 +59,7 @@ def find(case: Case) -> Finding | None:
 
 def _waits_for_device(case: Case, number: int) -> Stack:
     """Logs and stacks do not tell what a thread is calling, so there its line has to."""
-    if case.world.witness.has_history:
+    if case.world.sight.has_history:
         return case.graph.on_device.get(number, ())
     thread = case.members.working_thread(number)
     uses_device = any(not lane.blocks_host for lane in case.ranks[number].counts)

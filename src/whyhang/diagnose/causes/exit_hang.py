@@ -15,7 +15,7 @@ child. One that nobody has told to stop keeps the process, and so the job, alive
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.membership.ranks import has_left
-from whyhang.diagnose.phrases import describe, holdup
+from whyhang.diagnose.phrases import blocker, describe
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
 from whyhang.model.events import Act
@@ -32,10 +32,12 @@ def find(case: Case) -> Finding | None:
         return None
     lingering = {
         number: case.ranks[number].process
-        for number in case.graph.holdups
+        for number in case.graph.blockers
         if _is_exiting(case.ranks[number].process)
     }
-    if handling := [number for number in case.graph.holdups if _runs_an_exit_handler(case, number)]:
+    if handling := [
+        number for number in case.graph.blockers if _runs_an_exit_handler(case, number)
+    ]:
         return _in_a_handler(case, handling)
     if lingering:
         return _finding(
@@ -77,7 +79,7 @@ def _in_a_handler(case: Case, culprits: list[int]) -> Finding:
     process = case.ranks[culprits[0]].process
     thread = process.main_thread
     assert thread is not None
-    span, lead = describe.span_of(case, thread.stack), holdup.lead(case, process, thread)
+    span, lead = describe.span_of(case, thread.stack), blocker.lead(case, process, thread)
     return Finding(
         kind=KIND,
         culprits=tuple(culprits),
@@ -86,7 +88,7 @@ def _in_a_handler(case: Case, culprits: list[int]) -> Finding:
         f"`{thread.stack[0].function}` does not return",
         fix=lead.fix,
         evidence=Evidence(
-            describe.excerpt(case, span, holdup.doing(process, thread)) + lead.excerpts,
+            describe.excerpt(case, span, blocker.doing(process, thread)) + lead.excerpts,
             describe.table(case, culprits),
             lead.why,
         ),
@@ -131,7 +133,7 @@ def _finding(case: Case, subject: str, culprits: tuple[int, ...], process: Proce
             ),
         )
     name, owner, thread = holder
-    span, label = describe.span_of(case, thread.stack), f"still {holdup.doing(owner, thread)}"
+    span, label = describe.span_of(case, thread.stack), f"still {blocker.doing(owner, thread)}"
     if span is None and (joining := _joining_parent(case, process)):
         span, label = describe.span_of(case, joining.stack), "waits for that exit"
     fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"

@@ -46,7 +46,7 @@ def find(case: Case) -> Finding | None:
         return None
     stranded = {
         number: process
-        for number in case.graph.holdups
+        for number in case.graph.blockers
         for process in _suspects(case, number)
         if _awaited(case, process)
     }

@@ -42,7 +42,7 @@ def find(case: Case) -> Finding | None:
     if missing := known or ([] if case.world.is_excerpt else case.graph.roots):
         return _missing(case, missing)
     fix = _COLLECT[case.world.witness]
-    if case.world.witness.has_history and case.waits and len(case.waits) == len(case.ranks):
+    if case.world.sight.has_history and case.waits and len(case.waits) == len(case.ranks):
         fix = "the calls agree, so look at the network and the devices: run `whyhang doctor`"
     return Finding(
         kind=KIND,
@@ -90,19 +90,19 @@ def _what_is_known(case: Case) -> str:
 
 
 def _missing(case: Case, missing: list[int]) -> Finding:
-    is_known, witness = missing[0] in case.ranks, case.world.witness
+    is_known, sight = missing[0] in case.ranks, case.world.sight
     awaited = (wait for wait in case.waits.values() if missing[0] in wait.needs)
     call = min(awaited, key=lambda wait: (wait.call.lane.is_pairwise, wait.event.time)).call
     events = case.ranks[missing[0]].events if is_known else ()
     span = describe.span_of(case, events[-1].stack) if events else None
-    fix = f"find out what {words.ranks(missing)} did instead: {_COLLECT[witness]}"
-    if not is_known and witness is Witness.PROBE:
+    fix = f"find out what {words.ranks(missing)} did instead: {_COLLECT[case.world.witness]}"
+    if not is_known and sight.is_one_moment:
         fix = (
             "if they run on other nodes, pass the run folders of all nodes to `whyhang explain`. "
             "Next time, give `whyhang run` on each node the same `--out`, on a shared file system"
         )
     why = ""
-    if witness is Witness.RECORDS:
+    if sight.lists_unfinished_calls:
         why = _BY_COUNTERS if is_known else _BY_SILENCE
     return Finding(
         kind=Kind.RANK_MISSING,

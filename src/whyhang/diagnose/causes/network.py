@@ -11,7 +11,6 @@ from whyhang.diagnose.phrases import describe, machines
 from whyhang.diagnose.waiting.graph import Wait
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
-from whyhang.model.snapshot import Witness
 
 KIND = Kind.NETWORK
 FIX = (
@@ -60,12 +59,12 @@ def agreed_call(case: Case) -> Wait | None:
         or world.is_excerpt
     ):
         return None
-    if world.witness in (Witness.STACKS, Witness.JOURNALS) or not world.size_is_known:
+    if not world.sight.has_groups or world.sight.was_cut_off or not world.size_is_known:
         return None
     places = {
         (wait.call.lane, wait.call.position): wait
         for wait in case.waits.values()
-        if not wait.needs and (wait.is_outstanding or not world.witness.has_history)
+        if not wait.needs and (wait.is_outstanding or not world.sight.has_history)
     }
     for lane, position in sorted(places, key=lambda at: (-len(at[0].members), at[0].index, at[1])):
         have_called = len(case.pairing.slot(lane, position).events) == len(lane.members) > 1
@@ -77,7 +76,7 @@ def agreed_call(case: Case) -> Wait | None:
 def _stands(case: Case, number: int) -> bool:
     thread = case.members.working_thread(number)
     is_still = number in case.waits and thread is not None and thread.still
-    return is_still or not case.world.witness.has_history
+    return is_still or not case.world.sight.has_history
 
 
 def _cut_off_call(case: Case) -> Wait | None:

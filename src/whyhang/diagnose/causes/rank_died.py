@@ -23,7 +23,7 @@ from whyhang.model.code import Span, user_frames
 from whyhang.model.events import Event, State
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process
-from whyhang.model.snapshot import Rank, Witness
+from whyhang.model.snapshot import Rank
 from whyhang.source.flow import ends_process
 from whyhang.source.module import Function
 
@@ -127,7 +127,7 @@ def _brought_down_the_rest(case: Case) -> dict[int, Rank]:
 
 def _awaited_elsewhere(case: Case) -> dict[int, Rank]:
     """The others may wait for it through a store, a file or a queue."""
-    is_told = case.members.is_stalled and case.world.witness is Witness.PROBE and not case.waits
+    is_told = case.members.is_stalled and case.world.sight.is_one_moment and not case.waits
     is_needed = any(not is_gone(rank) for rank in case.ranks.values())
     return (
         {n: r for n, r in case.ranks.items() if r.process.has_died} if is_told and is_needed else {}

@@ -9,20 +9,19 @@ from whyhang.diagnose.phrases import describe
 from whyhang.model import words
 from whyhang.model.code import user_frames
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
-from whyhang.model.snapshot import Witness
 
 KIND = Kind.DIVERGENT_BRANCH
 
 
 def find(case: Case) -> Finding | None:
-    if case.world.witness.has_history or case.graph.roots or case.graph.left_behind:
+    if case.world.sight.has_history or case.graph.roots or case.graph.left_behind:
         return None
     stacks = {n: own for n, wait in case.waits.items() if (own := user_frames(wait.event.stack))}
     is_one_call = len({(case.waits[n].call.lane, case.waits[n].call.position) for n in stacks}) == 1
     groups = sorted(describe.by_behaviour(stacks, stacks.get), key=len)
     if len(groups) < 2 or not is_one_call:
         return None
-    if case.world.witness is Witness.STACKS and case.world.is_excerpt:
+    if not case.world.sight.has_groups and case.world.is_excerpt:
         return None  # they may be in different groups, all waiting for a rank that is not shown
     odd, usual = groups[0], groups[-1]
     pairs = list(zip(stacks[odd[0]], stacks[usual[0]], strict=False))

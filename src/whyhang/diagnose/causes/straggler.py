@@ -53,10 +53,10 @@ def find(case: Case) -> Finding | None:
 def _still_at_work(case: Case) -> Finding | None:
     """Seen from outside to move, so nothing hangs yet."""
     threads = {
-        n: case.members.working_thread(n) for n in case.graph.holdups if case.ranks[n].advancing
+        n: case.members.working_thread(n) for n in case.graph.blockers if case.ranks[n].advancing
     }
     busy = {number: thread.stack for number, thread in threads.items() if thread}
-    if not busy or len(busy) < len(case.graph.holdups):
+    if not busy or len(busy) < len(case.graph.blockers):
         return None
     span = describe.span_of(case, next(iter(busy.values())))
     return Finding(

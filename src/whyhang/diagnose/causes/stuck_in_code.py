@@ -15,7 +15,7 @@ The other ranks wait for it in their next collective, which is where a timeout w
 from collections.abc import Iterator
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.phrases import describe, holdup
+from whyhang.diagnose.phrases import blocker, describe
 from whyhang.diagnose.waiting.hosts import UNSEEN_WAITS
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frame
@@ -27,7 +27,7 @@ KIND = Kind.STUCK_IN_CODE
 
 def find(case: Case) -> Finding | None:
     threads = {
-        number: thread for number in case.graph.holdups if (thread := _stuck_thread(case, number))
+        number: thread for number in case.graph.blockers if (thread := _stuck_thread(case, number))
     }
     if not threads or not case.members.in_trouble:
         return _before_any_rank(case)
@@ -62,7 +62,7 @@ def _stuck_thread(case: Case, number: int) -> Thread | None:
 
 def _is_awaited(case: Case, number: int) -> bool:
     """A stack that was pasted may be cut short, above the user's own frames."""
-    return not case.world.witness.has_history and number in case.graph.needed
+    return not case.world.sight.has_history and number in case.graph.needed
 
 
 def _before_any_rank(case: Case) -> Finding | None:
@@ -91,7 +91,7 @@ def _finding(
     in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
     where = "the script" if frame.function == "<module>" else f"`{frame.function}`"
     context = ", called by autograd," if in_backward and not _is_in_the_engine(thread) else ""
-    lead = holdup.lead(case, process, thread)
+    lead = blocker.lead(case, process, thread)
     waiting = describe.while_others_wait(case, culprits)
     return Finding(
         kind=KIND,
@@ -102,7 +102,7 @@ def _finding(
         fix=lead.fix,
         edits=lead.edits,
         evidence=Evidence(
-            excerpts=describe.excerpt(case, span, holdup.doing(process, thread)) + lead.excerpts,
+            excerpts=describe.excerpt(case, span, blocker.doing(process, thread)) + lead.excerpts,
             table=describe.table(case, culprits),
             why=lead.why,
             notes=(
@@ -123,6 +123,6 @@ def _other_threads(case: Case, process: Process, stuck: Thread) -> Iterator[str]
     ]
     for thread in others[:3]:
         yield (
-            f"its thread {thread.name or thread.id} {holdup.doing(process, thread)} at "
+            f"its thread {thread.name or thread.id} {blocker.doing(process, thread)} at "
             f"{describe.site(case, thread.stack)}"
         )

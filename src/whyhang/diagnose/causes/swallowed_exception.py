@@ -55,7 +55,7 @@ def find(case: Case) -> Finding | None:
         return _unprinted(case, handling)
     parting = case.parting
     is_weak = parting is None or parting.support <= Support.HANDLER
-    if is_weak and not case.world.witness.has_history and (finding := _in_cleanup(case)):
+    if is_weak and not case.world.sight.has_history and (finding := _in_cleanup(case)):
         return finding
     if parting is None or parting.deed is not Deed.CAUGHT:
         return None if parting and parting.is_seen else _caught_out_of_sight(case)

@@ -39,5 +39,5 @@ def first_call(case: Case) -> Call | None:
         return None
     call, queues = wait.call, (q for rank in case.ranks.values() for q in rank.queues.values())
     has_worked = call.lane.backend in case.graph.has_worked or any(q.completed > 0 for q in queues)
-    may_run_ahead = case.world.witness.has_history and not call.lane.blocks_host
+    may_run_ahead = case.world.sight.has_history and not call.lane.blocks_host
     return None if has_worked or call.position >= (_FIRST_CALLS if may_run_ahead else 1) else call

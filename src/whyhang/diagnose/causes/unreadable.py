@@ -1,6 +1,6 @@
 """What can be said of a job whose stacks may not be read."""
 
-from whyhang.diagnose.phrases import describe, holdup
+from whyhang.diagnose.phrases import blocker, describe
 from whyhang.model import words
 from whyhang.model.finding import Blame, Evidence, Finding, Kind, Row, Severity, Table
 from whyhang.model.process import Activity, Process
@@ -17,7 +17,7 @@ Or put `whyhang run --` before the job's command, which needs no such right"""
 def finding(processes: dict[int, Process], seconds: float) -> Finding:
     threads = {number: process.threads[0] for number, process in processes.items()}
     states = {
-        number: holdup.doing(processes[number], thread)
+        number: blocker.doing(processes[number], thread)
         + (", and never woke" if thread.still and thread.activity is not Activity.RUNNING else "")
         for number, thread in threads.items()
     }

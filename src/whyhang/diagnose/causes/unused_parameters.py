@@ -35,7 +35,7 @@ from whyhang.diagnose.phrases import describe, frameworks
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
-from whyhang.model.snapshot import Rank, Witness
+from whyhang.model.snapshot import Rank
 from whyhang.source import edits, layers
 from whyhang.source.flow import spelling
 from whyhang.source.layers import Skip
@@ -47,7 +47,7 @@ KIND = Kind.UNUSED_PARAMETERS
 
 
 def find(case: Case) -> Finding | None:
-    if case.world.witness is Witness.STACKS:
+    if not case.world.sight.has_groups:
         return _from_the_source(case)
     lacking = {number: unused for number, rank in case.ranks.items() if (unused := _left_out(rank))}
     if not lacking or not case.members.in_trouble or not _has_stopped_them(case, lacking):

@@ -19,7 +19,6 @@ from whyhang.model import words
 from whyhang.model.code import passes_through
 from whyhang.model.events import OWN_CHANNEL
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
-from whyhang.model.snapshot import Witness
 from whyhang.source.locate import locate
 
 KIND = Kind.WAIT_CYCLE
@@ -34,7 +33,7 @@ def find(case: Case) -> Finding | None:
     if not case.members.in_trouble:
         return None
     cycle = case.graph.cycle
-    is_guessed = case.world.witness is Witness.STACKS  # so calls that differ need not be in a cycle
+    is_guessed = not case.world.sight.has_groups  # so calls that differ need not be in a cycle
     if not cycle or (is_guessed and not any(case.waits[n].call.lane.is_pairwise for n in cycle)):
         return _across_groups(case) if is_guessed else None
     waits = [case.waits[number] for number in cycle]

@@ -7,7 +7,7 @@ from whyhang.diagnose.membership import Membership
 from whyhang.diagnose.pairing import mismatches
 from whyhang.diagnose.pairing.slots import Slot, has_reached
 from whyhang.model.events import Carries, Event, Lane
-from whyhang.model.snapshot import Rank, Witness
+from whyhang.model.snapshot import Rank
 from whyhang.source import budget
 from whyhang.source.project import Project
 
@@ -58,7 +58,7 @@ def find(members: Membership, project: Project | None) -> Pairing:
     by_lane = _line_up(members.ranks)
     ranks, world = members.ranks.values(), members.world
     # By stacks, calls that differ may be in different groups, all waiting for a rank outside.
-    is_anyone_outside = world.witness is Witness.STACKS and not all(rank.events for rank in ranks)
+    is_anyone_outside = not world.sight.has_groups and not all(rank.events for rank in ranks)
     # The replays of a graph take positions that the journal does not show.
     has_captured = any("captures" in rank.process.features for rank in ranks)
     if is_anyone_outside or world.is_mixed or (has_captured and not members.in_trouble):

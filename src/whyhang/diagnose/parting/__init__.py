@@ -123,4 +123,4 @@ class _Search:
         at_work = (
             r for r, wait in zip(pair.ranks, waits, strict=True) if not wait and not is_gone(r)
         )
-        return (is_final and self._members.world.witness.has_history) or not any(at_work)
+        return (is_final and self._members.world.sight.has_history) or not any(at_work)

@@ -47,7 +47,7 @@ def find(project: Project, members: Membership, pair: Pair) -> Iterator[Parting]
                 batches = (e.batch for e in reversed(caller.events) if e.act is Act.BATCH)
                 when = When(calls_ago, next(batches, 0) if calls_ago else 0)
                 found += [replace(each, when=when)] if is_a_slip or not calls_ago else []
-    if len({each.path for each in found}) > 1 or not members.world.witness.has_history:
+    if len({each.path for each in found}) > 1 or not members.world.sight.has_history:
         found = [each for each in found if each.support > Support.ONLY_WAY]
     # Of equals, the earlier one, and then the one that is nearest to the call.
     yield from sorted(found, key=lambda p: (-p.support, -(p.when.calls_ago or 0), -len(p.path)))

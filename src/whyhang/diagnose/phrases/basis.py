@@ -17,9 +17,7 @@ _SEEN_IN = {
 
 
 def stated(case: Case, finding: Finding) -> Finding:
-    if case.world.witness is not Witness.PROBE and not (
-        case.mismatch and case.world.witness.has_history
-    ):
+    if not case.world.sight.is_one_moment and not (case.mismatch and case.world.sight.has_history):
         return _at_second_hand(case, finding)
     basis = _proof(case) or ("the ranks' journals show it" if finding.proven else "")
     if not basis and case.members.is_stalled:
@@ -33,7 +31,7 @@ def stated(case: Case, finding: Finding) -> Finding:
 
 
 def _at_second_hand(case: Case, finding: Finding) -> Finding:
-    is_on_record = case.world.witness is Witness.RECORDS and case.mismatch is not None
+    is_on_record = case.world.sight.lists_unfinished_calls and case.mismatch is not None
     basis = (
         "the records show calls that cannot pair" if is_on_record else _SEEN_IN[case.world.witness]
     )
@@ -57,5 +55,7 @@ def _proof(case: Case) -> str:
     is_past = case.world.condition is Condition.RUNNING and case.mismatch.lane.blocks_host
     if is_past or case.world.condition is Condition.FINISHED:
         return "calls that do not match were paired and completed, so their results are wrong"
-    is_live = case.members.is_stalled and case.world.witness is not Witness.NODES
+    is_live = case.members.is_stalled and (
+        case.world.sight.is_one_moment or case.world.sight.was_cut_off
+    )
     return "" if is_live else "the ranks made calls that cannot pair"

@@ -4,7 +4,6 @@ import re
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import frameworks
-from whyhang.model.snapshot import Witness
 
 _CHOOSES = re.compile(r"^[^#\n]*\b(set_device(_index|_idx)?|init_device_mesh)\(", re.MULTILINE)
 _NAMES_NCCL = re.compile(r"""^[^#\n]*["'][\w:,]*nccl""", re.MULTILINE)
@@ -37,7 +36,7 @@ def spelled(case: Case, torch: str, dist: str) -> str:
 
 def _is_on_nccl(case: Case) -> bool:
     """Stacks alone do not show the backend, so there the source has to."""
-    if case.world.witness is Witness.STACKS:
+    if not case.world.sight.has_groups:
         return _in_the_source(case, _NAMES_NCCL)
     return any(lane.backend == "nccl" for rank in case.ranks.values() for lane in rank.counts)
 

@@ -17,13 +17,13 @@ from whyhang.diagnose.waiting.hosts import Hosts, HostWait
 from whyhang.diagnose.waiting.peers import Peers, union
 from whyhang.model.code import Stack
 from whyhang.model.events import Call, Carries, Event, Lane, State
-from whyhang.model.snapshot import Snapshot, Witness
+from whyhang.model.snapshot import Snapshot
 
 _FEW = 64  # a larger set is shared by the ranks that need it, even if that leaves them in it
 
 
 def find(snapshot: Snapshot, members: Membership, pairing: Pairing) -> WaitGraph:
-    ranks, has_history = members.ranks, members.world.witness.has_history
+    ranks, has_history = members.ranks, members.world.sight.has_history
     backlogs = {n: tasks.backlog(rank, has_history=has_history) for n, rank in ranks.items()}
     peers = Peers(pairing, backlogs)
     sees_streams = not any("torch.Stream(" in text for text in snapshot.sources.values())
@@ -120,7 +120,7 @@ def _in_rendezvous(members: Membership) -> dict[int, Wait]:
 
 
 def _left_behind(members: Membership, pairing: Pairing) -> Mapping[int, Event]:
-    if members.world.witness is not Witness.RECORDS:
+    if not members.world.sight.lists_unfinished_calls:
         return {}
     oldest = {
         n: next((e for e in r.events if e.state is State.ENTERED), None)

@@ -10,7 +10,7 @@ from whyhang.diagnose.waiting import threads
 from whyhang.diagnose.waiting.hosts import Edge, HostWait
 from whyhang.model.code import user_frame
 from whyhang.model.process import Thread
-from whyhang.model.snapshot import Rank, Snapshot, Witness, World
+from whyhang.model.snapshot import Rank, Snapshot, World
 
 SETTLED = 2.0  # seconds; long enough for a call that can complete to have done so
 KNOWN_RELEASES = (2, 4), (2, 16)  # of torch: the oldest and the newest
@@ -28,7 +28,7 @@ _FEATURES = {
 
 
 def of_the_job(snapshot: Snapshot, world: World, ranks: Iterable[Rank]) -> str:
-    if world.witness is not Witness.PROBE:
+    if not world.sight.is_one_moment:
         return "the ranks were not all seen at one moment"
     if world.is_mixed:
         return f"two jobs formed at {world.address}, so it is not sure which process is in which"

@@ -76,7 +76,7 @@ class WaitGraph:
         return sorted(self.needed - self.waits.keys())
 
     @cached_property
-    def holdups(self) -> list[int]:
+    def blockers(self) -> list[int]:
         """The ranks that others wait for and that do not wait; failing those, all that do not."""
         free = [number for number in self.ranks if number not in self.waits]
         return [number for number in free if number in self.needed] if self.needed else free

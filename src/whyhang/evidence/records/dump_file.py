@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from whyhang.evidence import calls, frames
-from whyhang.evidence.records.testimony import DEFAULT, MOST_RANKS, Group, Recorded, Unreadable
+from whyhang.evidence.records.facts import DEFAULT, MOST_RANKS, Group, Recorded, Unreadable
 from whyhang.model.snapshot import Queue
 
 Form = tuple[str, int, str]  # what must match: the operation, the elements and the type

@@ -19,8 +19,8 @@ from typing import Any, TypeVar
 import psutil
 
 from whyhang.evidence.records import dump_file
+from whyhang.evidence.records.facts import Unreadable
 from whyhang.evidence.records.files import Input
-from whyhang.evidence.records.testimony import Unreadable
 
 T = TypeVar("T")
 Task = tuple[Input, Callable[[dict[str, Any]], T]]

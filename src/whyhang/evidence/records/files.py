@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from whyhang.evidence.records.testimony import Unreadable
+from whyhang.evidence.records.facts import Unreadable
 
 LARGEST_DUMP = 2**29
 LONGEST_LINE = 2**24

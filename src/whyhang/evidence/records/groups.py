@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 from functools import cached_property
 
-from whyhang.evidence.records.testimony import DEFAULT, Group, Recorded, Testimonies, Testimony
+from whyhang.evidence.records.facts import DEFAULT, Group, JobFacts, RankFacts, Recorded
 from whyhang.model.events import Carries, Lane
 
 _NEAR = 3  # ranks of one group are seldom further apart than this many calls
 
 
 class Lanes:
-    def __init__(self, said: Testimonies, speakers: dict[int, Testimony], size: int) -> None:
+    def __init__(self, said: JobFacts, speakers: dict[int, RankFacts], size: int) -> None:
         self._said, self._speakers, self._size = said, speakers, size
         self._lanes: dict[tuple[Group, str, int], Lane] = {}
         self._indices: dict[Group, int] = {}

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 
 from whyhang.evidence.records import lines
+from whyhang.evidence.records.facts import MOST_RANKS, JobFacts, Unreadable
 from whyhang.evidence.records.lines import Line
 from whyhang.evidence.records.nccl_messages import Messages
 from whyhang.evidence.records.other_messages import OtherMessages
 from whyhang.evidence.records.py_spy import PySpy
 from whyhang.evidence.records.stack_texts import StackTexts
-from whyhang.evidence.records.testimony import MOST_RANKS, Testimonies, Unreadable
 from whyhang.model.snapshot import Topic
 
 _RANK_IN_PATH = re.compile(r"(?:rank\D?|attempt_\d+/)(\d{1,6})(?!\d)", re.IGNORECASE)
@@ -29,7 +29,7 @@ _LARGEST_JSON = 2**26
 
 
 class Logs:
-    def __init__(self, said: Testimonies) -> None:
+    def __init__(self, said: JobFacts) -> None:
         self._said = said
         self._messages, self._others = Messages(said), OtherMessages(said)
         self._stacks, self._py_spy = StackTexts(said), PySpy()

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 
 from whyhang.evidence import calls
-from whyhang.evidence.records.testimony import DEFAULT, Group, Recorded, Testimonies, Testimony
+from whyhang.evidence.records.facts import DEFAULT, Group, JobFacts, RankFacts, Recorded
 from whyhang.model.snapshot import Queue
 
 _N = r"(-?\d{1,20})"
@@ -42,7 +42,7 @@ _COALESCED = 2**63
 
 
 class Messages:
-    def __init__(self, said: Testimonies) -> None:
+    def __init__(self, said: JobFacts) -> None:
         self._said = said
         self._running: dict[int, Recorded] = {}
         self._is_labelled = False
@@ -72,24 +72,24 @@ class Messages:
                 return True
         return is_whole
 
-    def _call(self, testimony: Testimony, group: Group | None, number: int | None) -> Recorded:
+    def _call(self, facts: RankFacts, group: Group | None, number: int | None) -> Recorded:
         """Each timeout is printed several times, with the group in only some of the lines."""
-        for made in testimony.calls:
+        for made in facts.calls:
             if number in (None, made.number) or made.number is None:
                 made.number = made.number or number
                 made.group = group if made.group in (None, _SOME_SUBGROUP) and group else made.group
                 return made
-        testimony.calls.append(Recorded(group, number, order=len(testimony.calls)))
-        return testimony.calls[-1]
+        facts.calls.append(Recorded(group, number, order=len(facts.calls)))
+        return facts.calls[-1]
 
     def _work(
         self, rank: int, group: Group | None, number: str, op: str, given: str, result: str
     ) -> None:
-        testimony = self._said.of(rank)
-        made = self._call(testimony, group, int(number) if number else None)
+        facts = self._said.of(rank)
+        made = self._call(facts, group, int(number) if number else None)
         elements = int(given) if given and 0 <= int(given) < _COALESCED else None
         is_another = made.spelled and (made.spelled, made.elements) != (op, elements)
-        if not self._is_labelled and (is_another or len(testimony.calls) > 2):
+        if not self._is_labelled and (is_another or len(facts.calls) > 2):
             self._said.numbers_are_local = True
         made.op, made.spelled, made.elements = calls.op_named(op), op, elements
         if elements and made.op in ("all_gather", "reduce_scatter") and int(result) > 0:
@@ -104,10 +104,10 @@ class Messages:
     def _signal(self, rank: int, group: Group | None, *counters: str) -> None:
         """These counters are the default group's, whichever group has timed out."""
         enqueued, completed = (max(int(each), 0) for each in counters)
-        testimony = self._said.of(rank)
-        testimony.queues.setdefault(DEFAULT, Queue(enqueued, -1, completed))
-        if enqueued > completed and not any(m.group == DEFAULT for m in testimony.calls):
-            self._call(testimony, DEFAULT, completed + 1)
+        facts = self._said.of(rank)
+        facts.queues.setdefault(DEFAULT, Queue(enqueued, -1, completed))
+        if enqueued > completed and not any(m.group == DEFAULT for m in facts.calls):
+            self._call(facts, DEFAULT, completed + 1)
 
     def _note_running(self, rank: int, group: Group | None, *fingerprint: str) -> None:
         self._running[rank] = _from_fingerprint(*fingerprint)

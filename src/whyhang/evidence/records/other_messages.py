@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from whyhang.evidence.records.testimony import MOST_RANKS, Testimonies
+from whyhang.evidence.records.facts import MOST_RANKS, JobFacts
 from whyhang.model.snapshot import Complaint, Topic
 
 _PEER = r"[\w.:-]{1,80}(?:<\d+>)?"
@@ -59,7 +59,7 @@ _LAST_LINES = 50
 
 
 class OtherMessages:
-    def __init__(self, said: Testimonies) -> None:
+    def __init__(self, said: JobFacts) -> None:
         self._said = said
         self._seen: set[tuple[Topic, int | None]] = set()
         self._summarised: int | None = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from whyhang.evidence import calls, frames
-from whyhang.evidence.records.testimony import Testimonies
+from whyhang.evidence.records.facts import JobFacts
 from whyhang.model.code import Frame, Stack, passes_through
 from whyhang.model.process import Activity, Process, Thread
 
@@ -104,7 +104,7 @@ class PySpy:
         self._heading, self._current = None, self._dumps[-1]
         return self._dumps[-1]
 
-    def testify(self, said: Testimonies) -> None:
+    def testify(self, said: JobFacts) -> None:
         ranks: dict[object, _Dumped] = {}
         for at, dump in enumerate(
             each for each in self._dumps if any(t.frames for t in each.threads)
@@ -126,8 +126,8 @@ class PySpy:
             labels = list(range(len(ranks)))
             ranks = dict(sorted(ranks.items(), key=lambda item: item[1].pid))
         for rank, dump in zip(labels, ranks.values(), strict=True):
-            testimony = said.of(rank)
-            testimony.threads, testimony.pid = _threads(dump), dump.pid
+            facts = said.of(rank)
+            facts.threads, facts.pid = _threads(dump), dump.pid
 
 
 def _has_main(dump: _Dumped) -> bool:

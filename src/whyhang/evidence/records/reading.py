@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from whyhang.evidence.records import files, logs, recorder, worlds
+from whyhang.evidence.records.facts import JobFacts, Unreadable
 from whyhang.evidence.records.files import Input
-from whyhang.evidence.records.testimony import Testimonies, Unreadable
 from whyhang.evidence.sources import Sources
 from whyhang.model.snapshot import Snapshot
 
@@ -25,7 +25,7 @@ class Reading:
 
 def read(inputs: Sequence[Input], advance: Callable[[int], object]) -> Reading:
     """`advance` is told of the bytes that have been read, as they are."""
-    reading, said, usable = Reading(), Testimonies(), set[str]()
+    reading, said, usable = Reading(), JobFacts(), set[str]()
     texts, dumps = logs.Logs(said), list[Input]()
 
     def report(source: Input, refusal: Unreadable | None) -> None:
@@ -71,7 +71,7 @@ def _read_unless_a_dump(
     return []
 
 
-def _snapshot(said: Testimonies) -> Snapshot:
+def _snapshot(said: JobFacts) -> Snapshot:
     world = worlds.assemble(said)
     stacks = {event.stack for rank in world.ranks for event in rank.events}
     for process in (*(rank.process for rank in world.ranks), *said.others):

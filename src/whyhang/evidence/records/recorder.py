@@ -11,15 +11,15 @@ from collections.abc import Callable, Sequence
 from whyhang.evidence import calls
 from whyhang.evidence.records import dump_file, dump_pool
 from whyhang.evidence.records.dump_file import Form, Summary
-from whyhang.evidence.records.files import Input
-from whyhang.evidence.records.testimony import (
+from whyhang.evidence.records.facts import (
     DEFAULT,
     MOST_RANKS,
     Group,
+    JobFacts,
     Recorded,
-    Testimonies,
     Unreadable,
 )
+from whyhang.evidence.records.files import Input
 
 _AFTER_RANK = re.compile(r"rank\D?(\d{1,9})", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,18}")
@@ -27,7 +27,7 @@ _History = tuple[int, tuple[Form, ...]]
 
 
 def read(
-    inputs: Sequence[Input], said: Testimonies, report: Callable[[Input, Unreadable | None], None]
+    inputs: Sequence[Input], said: JobFacts, report: Callable[[Input, Unreadable | None], None]
 ) -> None:
     dumps: list[tuple[Input, Summary]] = []
     shared: dict[object, object] = {}
@@ -51,7 +51,7 @@ def _sharing(summary: Summary, shared: dict[object, object]) -> Summary:
     return summary
 
 
-def _ranks_of(dumps: list[tuple[Input, Summary]], said: Testimonies) -> list[int]:
+def _ranks_of(dumps: list[tuple[Input, Summary]], said: JobFacts) -> list[int]:
     """A dump does not hold its rank. The path does, as a rule, in a number that fits its groups."""
     sets = functools.cache(lambda key: frozenset(every[key]))
     every = {id(m): m for _, summary in dumps for m in summary.members.values()}
@@ -75,17 +75,17 @@ def _ranks_of(dumps: list[tuple[Input, Summary]], said: Testimonies) -> list[int
     return list(taken)
 
 
-def _take(dumps: dict[int, tuple[Input, Summary]], said: Testimonies) -> None:
+def _take(dumps: dict[int, tuple[Input, Summary]], said: JobFacts) -> None:
     messaging = {group for _, summary in dumps.values() for group in summary.messaging}
     for rank, (_, summary) in dumps.items():
         said.members |= summary.members
-        testimony = said.of(rank)
-        testimony.has_dump = True
+        facts = said.of(rank)
+        facts.has_dump = True
         for group, queue in summary.queues.items():
             if group not in summary.counted or group not in messaging:
-                testimony.queues[group] = queue
-        testimony.calls = [made for made in testimony.calls if summary.backend != DEFAULT.backend]
-        testimony.calls += (_with_global_peer(made, summary) for made in summary.unfinished)
+                facts.queues[group] = queue
+        facts.calls = [made for made in facts.calls if summary.backend != DEFAULT.backend]
+        facts.calls += (_with_global_peer(made, summary) for made in summary.unfinished)
     said.size = max([said.size, *(members[-1] + 1 for members in said.members.values())])
     _add_calls_that_failed(dumps, said)
     _add_first_difference(dumps, said)
@@ -100,7 +100,7 @@ def _with_global_peer(made: Recorded, summary: Summary) -> Recorded:
     )
 
 
-def _add_calls_that_failed(dumps: dict[int, tuple[Input, Summary]], said: Testimonies) -> None:
+def _add_calls_that_failed(dumps: dict[int, tuple[Input, Summary]], said: JobFacts) -> None:
     """gloo retires a call that has timed out like any other, but a member that lacks it tells."""
     fewest: dict[Group, int] = {}
     for _, summary in dumps.values():
@@ -112,7 +112,7 @@ def _add_calls_that_failed(dumps: dict[int, tuple[Input, Summary]], said: Testim
                 said.of(rank).calls.append(dataclasses.replace(made, is_done=False))
 
 
-def _add_first_difference(dumps: dict[int, tuple[Input, Summary]], said: Testimonies) -> None:
+def _add_first_difference(dumps: dict[int, tuple[Input, Summary]], said: JobFacts) -> None:
     """On NCCL calls that differ can complete, and the job hangs only later."""
     alike: dict[Group, dict[int, tuple[_History, list[int]]]] = collections.defaultdict(dict)
     for rank, (_, summary) in dumps.items():

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field
 
 from whyhang.evidence import calls, frames
-from whyhang.evidence.records.testimony import Recorded, Testimonies
+from whyhang.evidence.records.facts import JobFacts, Recorded
 from whyhang.model.code import Frame, Stack, passes_through
 from whyhang.model.process import Raised, Thread
 from whyhang.model.snapshot import Topic
@@ -27,7 +27,7 @@ class _Open:
 
 
 class StackTexts:
-    def __init__(self, said: Testimonies) -> None:
+    def __init__(self, said: JobFacts) -> None:
         self._said = said
         self._of_calls: dict[str, _Open] = {}
         self._tracebacks: dict[tuple[str, int | None], list[Frame]] = {}
@@ -88,11 +88,11 @@ class StackTexts:
         is_launchers = passes_through(stack[-1:], "torch/distributed/launcher/")
         if rank is None or kind in _NO_FAULT or is_launchers:
             return
-        testimony = self._said.of(rank)
+        facts = self._said.of(rank)
         if kind in _OF_A_VICTIM or topic in (Topic.LOST_PEER, Topic.TIMEOUT, Topic.NEVER_MET):
-            testimony.cut_off_in = testimony.cut_off_in or stack
-        elif testimony.calls and calls.awaited_in(stack):
-            testimony.calls[0].stack = testimony.calls[0].stack or stack
-        elif not testimony.cut_off_in:
+            facts.cut_off_in = facts.cut_off_in or stack
+        elif facts.calls and calls.awaited_in(stack):
+            facts.calls[0].stack = facts.calls[0].stack or stack
+        elif not facts.cut_off_in:
             self._errors += 1
-            testimony.raised = Raised(kind, stack, "process", self._errors)
+            facts.raised = Raised(kind, stack, "process", self._errors)

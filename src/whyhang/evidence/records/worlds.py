@@ -1,4 +1,4 @@
-"""Puts the testimonies together as a world."""
+"""Puts what the records say together as a world."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import collections
 import dataclasses
 
 from whyhang.evidence import calls, stacked
+from whyhang.evidence.records.facts import DEFAULT, MOST_RANKS, JobFacts, RankFacts, Recorded
 from whyhang.evidence.records.groups import Lanes
-from whyhang.evidence.records.testimony import DEFAULT, MOST_RANKS, Recorded, Testimonies, Testimony
 from whyhang.model.code import Stack
 from whyhang.model.events import Act, Call, Event, Lane, State
 from whyhang.model.process import Process
@@ -17,7 +17,7 @@ _NO_FAULT = (Topic.FIRST_EXIT, Topic.PROGRESS_BAR, Topic.MEMORY, Topic.WORKER, T
 _SIGNALS_OF_A_VICTIM = (-6, -15)  # NCCL's watchdog aborts, and a launcher terminates
 
 
-def assemble(said: Testimonies) -> World:
+def assemble(said: JobFacts) -> World:
     every = (made for each in said.ranks.values() for made in each.calls)
     implied = [made.members for made in every if made.group in (None, DEFAULT)]
     said.size = min(max((said.size, *implied)), MOST_RANKS)
@@ -49,14 +49,14 @@ def assemble(said: Testimonies) -> World:
     )
 
 
-def _says_something(each: Testimony, is_recorded: bool) -> bool:
+def _says_something(each: RankFacts, is_recorded: bool) -> bool:
     has_died = each.raised is not None or each.exit_status not in (None, *_SIGNALS_OF_A_VICTIM)
     return bool(
         each.calls or each.queues or each.has_dump or each.threads or each.cut_off_in or has_died
     ) or (each.has_timed_out and is_recorded)
 
 
-def _process(each: Testimony, number: int, is_waiting: bool) -> Process:
+def _process(each: RankFacts, number: int, is_waiting: bool) -> Process:
     """A rank that waited is shown as it was then, whatever ended it later."""
     is_victim = is_waiting or bool(each.cut_off_in) or each.has_timed_out
     was_killed = each.exit_status not in (None, *_SIGNALS_OF_A_VICTIM)
@@ -70,7 +70,7 @@ def _process(each: Testimony, number: int, is_waiting: bool) -> Process:
     )
 
 
-def _from_stacks(speakers: dict[int, Testimony], size: int) -> list[Rank]:
+def _from_stacks(speakers: dict[int, RankFacts], size: int) -> list[Rank]:
     lane = stacked.lane_of(size)
     return [
         stacked.rank_of(number, _process(each, number, False), lane, each.cut_off_in)
@@ -78,7 +78,7 @@ def _from_stacks(speakers: dict[int, Testimony], size: int) -> list[Rank]:
     ]
 
 
-def _from_records(speakers: dict[int, Testimony], lanes: Lanes) -> list[Rank]:
+def _from_records(speakers: dict[int, RankFacts], lanes: Lanes) -> list[Rank]:
     usual = _usual_calls(speakers, lanes)
     ranks = []
     for number, each in speakers.items():
@@ -100,7 +100,7 @@ def _from_records(speakers: dict[int, Testimony], lanes: Lanes) -> list[Rank]:
 
 
 def _usual_calls(
-    speakers: dict[int, Testimony], lanes: Lanes
+    speakers: dict[int, RankFacts], lanes: Lanes
 ) -> dict[tuple[Lane, int | None], Recorded]:
     """The most frequent full record of each call. A call with no number gets the usual one."""
     every = [made for each in speakers.values() for made in each.calls]

@@ -14,9 +14,9 @@ from whyhang.diagnose.phrases import describe, frameworks, sides
 from whyhang.model import words
 from whyhang.model.code import passes_through, user_frames
 from whyhang.model.finding import Evidence, Finding, Kind
-from whyhang.source import evaluate, steering
+from whyhang.source import evaluate, framework_flags
+from whyhang.source.framework_flags import Lever
 from whyhang.source.knowledge import Origin
-from whyhang.source.steering import Lever
 
 KIND = Kind.DIVERGENT_BRANCH
 _LOGGED = tuple(
@@ -34,20 +34,24 @@ def find(case: Case) -> Finding | None:
     if not is_stuck or not case.snapshot.libraries:
         return None
     syncing = _ranks_syncing_logs(case)
-    if syncing and len(syncing) < len(case.ranks) and (lever := steering.uneven_log(case.project)):
+    if (
+        syncing
+        and len(syncing) < len(case.ranks)
+        and (lever := framework_flags.uneven_log(case.project))
+    ):
         return _logged_unevenly(case, lever, syncing)
     parting = case.library_parting
     if parting is not None and parting.deed in (Deed.CAUGHT, Deed.OTHER_CALL):
         parting = None
     stopped = parting.culprits if parting else _no_longer_training(case)
     test = parting.point.node.test if parting else None
-    if stopped and (lever := steering.flag_behind(case.project, test)):
+    if stopped and (lever := framework_flags.flag_behind(case.project, test)):
         return _flag_set_unevenly(case, lever, stopped, parting)
     is_sure = parting is not None and (
         parting.is_seen or (parting.deed is Deed.LEFT_LOOP and parting.chain)
     )
     is_inside = len({user_frames(event.stack) for event in case.graph.unpaired.values()}) == 1
-    if case.mismatch and is_inside and (lever := steering.uneven_setting(case.project)):
+    if case.mismatch and is_inside and (lever := framework_flags.uneven_setting(case.project)):
         return _set_up_unevenly(case, lever)
     return _inside_library(case, parting) if parting and is_sure else None
 

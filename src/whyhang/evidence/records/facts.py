@@ -37,7 +37,7 @@ class Recorded:
 
 
 @dataclass
-class Testimony:
+class RankFacts:
     calls: list[Recorded] = field(default_factory=list)
     queues: dict[Group, Queue] = field(default_factory=dict)
     places: dict[Group, int] = field(default_factory=dict)  # its rank within each group
@@ -51,8 +51,8 @@ class Testimony:
 
 
 @dataclass
-class Testimonies:
-    ranks: dict[int, Testimony] = field(default_factory=dict)
+class JobFacts:
+    ranks: dict[int, RankFacts] = field(default_factory=dict)
     members: dict[Group, tuple[int, ...]] = field(default_factory=dict)
     size: int = 0  # of the world, if a record tells
     heard: set[int] = field(default_factory=set)  # ranks that printed anything at all
@@ -62,8 +62,8 @@ class Testimonies:
     numbers_are_guessed: bool = False
     has_ended_well: bool = False
 
-    def of(self, rank: int) -> Testimony:
-        return self.ranks.get(rank) or self.ranks.setdefault(rank, Testimony())
+    def of(self, rank: int) -> RankFacts:
+        return self.ranks.get(rank) or self.ranks.setdefault(rank, RankFacts())
 
 
 class Unreadable(Exception):

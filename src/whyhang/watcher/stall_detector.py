@@ -21,7 +21,7 @@ from whyhang.model.snapshot import Condition, World
 from whyhang.probe import layout
 from whyhang.watcher.decision import Action, Decision, Observation, Phase, State, decide
 from whyhang.watcher.diagnoses import Diagnoses
-from whyhang.watcher.nodes.delegate import Delegate
+from whyhang.watcher.nodes.participant import Participant
 from whyhang.watcher.observer import GLANCE, Observer
 from whyhang.watcher.options import Options
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
@@ -42,11 +42,11 @@ class Hang:
     is_joint: bool = False  # judged for all nodes, perhaps by another
 
 
-class Lookout:
+class StallDetector:
     def __init__(
-        self, observer: Observer, verdicts: Verdicts, options: Options, delegate: Delegate
+        self, observer: Observer, verdicts: Verdicts, options: Options, participant: Participant
     ) -> None:
-        self._delegate, self.diagnoses = delegate, Diagnoses()
+        self._participant, self.diagnoses = participant, Diagnoses()
         self._observer, self._verdicts, self._options = observer, verdicts, options
         self._roster, self._silence = observer.roster, observer.silence
         self._states: dict[int, State] = {}
@@ -82,7 +82,7 @@ class Lookout:
             self._next_audit = now + _AUDIT_EVERY
             for world in self.open_worlds:
                 self._audit(world)
-        for index, ruling in self._delegate.step(now):
+        for index, ruling in self._participant.step(now):
             yield Hang(self._ruled(index), ruling.reason, is_joint=True)
 
     def _ruled(self, index: int) -> World:
@@ -113,10 +113,10 @@ class Lookout:
     def acquit(self, index: int) -> None:
         """Takes back the verdict of `interrupt`."""
         if index != NO_WORLD:
-            self._delegate.keep(
+            self._participant.keep(
                 self._observer.world(self._roster.worlds[index], Condition.FINISHED)
             )
-        if self._verdicts.of(index) and not self._delegate.shares(index):
+        if self._verdicts.of(index) and not self._participant.shares(index):
             self._verdicts.record(index, [])
             self._verdicts.say("the job has ended in good order; the notice above is withdrawn")
 
@@ -169,13 +169,13 @@ class Lookout:
 
     def _assess(self, index: int, began: float) -> Hang | None:
         world, seen = self._observe(index, began, Depth.STACKS)
-        if self._delegate.shares(index):  # one node's silence is for the chair to weigh
+        if self._participant.shares(index):  # one node's silence is for the coordinator to weigh
             if self.is_interrupted(index):
                 return None
             self._moved_on(index)
             seconds = max((rank.quiet_for for rank in world.ranks), default=seen.stall.silent_for)
             self._remember(world, seconds)
-            self._delegate.note_silence(index, seen.stall.place, seconds)
+            self._participant.note_silence(index, seen.stall.place, seconds)
             return None
         is_judged = self.is_interrupted(index)
         self._remember(world, 0.0 if is_judged else seen.stall.silent_for)
@@ -240,13 +240,13 @@ class Lookout:
         self._states[index] = state
         self._silent.pop(index, None)
         self._silence.progress()
-        self._delegate.keep(world)
+        self._participant.keep(world)
 
         def keep_the_notice(noticed: list[Finding]) -> None:
             if was_told and noticed and not self._verdicts.has_error(index):
                 self._verdicts.record(index, noticed)  # the crash has wiped out the evidence
 
-        if world is _NOBODY or not self._delegate.shares(index, look_now=True):
+        if world is _NOBODY or not self._participant.shares(index, look_now=True):
             self._record(world, keep_the_notice)
         return world
 
@@ -266,7 +266,7 @@ class Lookout:
 
         numbered = replace(world, index=max(world.index, 0))
         self.diagnoses.start(world.index, self._observer.full_snapshot([world]), numbered, take)
-        self._delegate.leave_for_explain(world)
+        self._participant.leave_for_explain(world)
 
     def _record_unwatched(self, then: Callable[[list[Finding]], object] = bool) -> None:
         """Unless a launcher has failed in a way that explains why there is no rank."""

@@ -23,7 +23,7 @@ _MOST_CLOSED = 4
 _MOST_TRAILS_UNASKED = 64  # after a crash, when a node may be gone before it can be asked
 
 
-class Testimony:
+class NodeReport:
     def __init__(self, folder: RunFolder, observer: Observer) -> None:
         self._folder, self._observer, self._roster = folder, observer, observer.roster
         self._closed: dict[int, World] = {}  # as they were when their verdict was due

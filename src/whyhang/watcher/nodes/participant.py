@@ -1,4 +1,4 @@
-"""Each node's share in a joint verdict: it answers, obeys the rulings, and may take the chair."""
+"""Each node's share in a joint verdict: it answers, obeys the rulings, and may coordinate."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from whyhang.evidence.versions import OtherVersion
 from whyhang.model.finding import Report
 from whyhang.model.snapshot import Condition, World
 from whyhang.watcher.nodes.attention import Attention
-from whyhang.watcher.nodes.chair import NOBODY, Chair
+from whyhang.watcher.nodes.coordinator import NOBODY, Coordinator
 from whyhang.watcher.nodes.inquiry import MUTE_AFTER
-from whyhang.watcher.nodes.testimony import Testimony
+from whyhang.watcher.nodes.node_report import NodeReport
 from whyhang.watcher.observer import Observer
 from whyhang.watcher.options import Options
 from whyhang.watcher.verdicts import NO_WORLD, Verdicts
@@ -24,18 +24,18 @@ from whyhang.watcher.verdicts import NO_WORLD, Verdicts
 _LOOK_FOR_COMPANY = 5.0
 
 
-class Delegate:
+class Participant:
     def __init__(
         self, observer: Observer, verdicts: Verdicts, options: Options, alert: Callable[[], None]
     ) -> None:
         folder, self._alert = verdicts.folder, alert
         self._board, self._name, self._options = folder.board, folder.name, options
         self._roster, self._verdicts = observer.roster, verdicts
-        self._testimony = Testimony(folder, observer)
+        self._node_report = NodeReport(folder, observer)
         self._attention = Attention(time.monotonic(), options.timeout)
         self._has_company, self._next_look = not folder.is_founder, 0.0
         self._is_cut_off = self._is_leaving = self._has_compared = False
-        self._chair: Chair | None = None
+        self._coordinator: Coordinator | None = None
         self._agenda, self._agenda_since, self._next_term = Agenda(), time.monotonic(), 1
         self._answered, self._calls = "", 0
         self._obeyed: dict[Key, Ruling] = {}
@@ -47,7 +47,7 @@ class Delegate:
         return self._has_company and not self._is_cut_off
 
     def shares(self, world: int, *, look_now: bool = False) -> bool:
-        """Whether this world is for the chair to judge."""
+        """Whether this world is for the coordinator to judge."""
         is_spread = world == NO_WORLD or self._roster.worlds[world].is_partial
         return is_spread and self.has_company(look_now=look_now)
 
@@ -56,7 +56,7 @@ class Delegate:
 
     def keep(self, world: World) -> None:
         if world.index != NO_WORLD and self._roster.worlds[world.index].is_partial:
-            self._testimony.keep(world)
+            self._node_report.keep(world)
             if world.condition is Condition.STALLED and self._has_company:
                 self._attention.worry(time.monotonic())
 
@@ -64,7 +64,9 @@ class Delegate:
         """The other nodes may have folders of their own."""
         if world.index != NO_WORLD and self._roster.worlds[world.index].is_partial:
             with contextlib.suppress(OSError):
-                self._testimony.leave(stalled=None if self._testimony.is_closed(world) else world)
+                self._node_report.leave(
+                    stalled=None if self._node_report.is_closed(world) else world
+                )
 
     def step(self, now: float) -> list[tuple[int, Ruling]]:
         """Returns the worlds that are now to be ended, each with its ruling."""
@@ -86,7 +88,7 @@ class Delegate:
     def begin_leaving(self, own: Report) -> None:
         self._is_leaving = True
         try:
-            self._testimony.leave(own)
+            self._node_report.leave(own)
         except OSError:
             self._is_cut_off = True
 
@@ -95,22 +97,22 @@ class Delegate:
         return agenda.report if self._name in agenda.report_covers else None
 
     def resign(self) -> None:
-        chair, self._chair = self._chair, None
+        coordinator, self._coordinator = self._coordinator, None
         with contextlib.suppress(OSError):
-            if chair is not None and not self._board.has_begun(chair.agenda.term + 1):
-                chair.resign()
+            if coordinator is not None and not self._board.has_begun(coordinator.agenda.term + 1):
+                coordinator.resign()
 
     def _step(self, now: float) -> list[tuple[int, Ruling]]:
         spread = [w for w in self._roster.live_worlds if w.is_partial and w.has_called]
         if spread:
-            self._testimony.update_card(spread[-1])
+            self._node_report.update_card(spread[-1])
             calls, self._calls = self._calls, spread[-1].calls_among_all
             if calls != self._calls:
                 self._attention.note_company(now)
         is_open = any(
             not r.is_final or (r.ends_on and not r.findings) for r in self._obeyed.values()
         )
-        if self._is_leaving or self._chair or is_open:
+        if self._is_leaving or self._coordinator or is_open:
             self._attention.stay_alert(now)
         is_whole = self._roster.live_worlds and not any(
             w.is_partial for w in self._roster.live_worlds
@@ -120,26 +122,26 @@ class Delegate:
         if not self._has_compared and len(names := self._board.names()) > 1:
             self._has_compared = self._has_company = True
             self._board.card(next(name for name in names if name != self._name))  # its version
-        self._preside(now)
+        self._coordinate(now)
         agenda = self._agenda
         if agenda.question not in ("", self._answered) and not self._is_leaving:
             self._answered, self._has_company = agenda.question, True
             self._attention.stay_alert(now)
-            self._testimony.answer(agenda.question, agenda.depth, agenda.trails_of)
+            self._node_report.answer(agenda.question, agenda.depth, agenda.trails_of)
         return self._obey({ruling.key: ruling for ruling in agenda.rulings})
 
-    def _preside(self, now: float) -> None:
-        if self._chair and self._board.has_begun(self._chair.agenda.term + 1):
-            self._chair = None  # we were suspended, and have been replaced
-        if self._chair is None:
+    def _coordinate(self, now: float) -> None:
+        if self._coordinator and self._board.has_begun(self._coordinator.agenda.term + 1):
+            self._coordinator = None  # we were suspended, and have been replaced
+        if self._coordinator is None:
             self._read_agenda(now)
         is_wanted = self._is_leaving or self._attention.is_worried(now)
-        if self._chair is None and is_wanted and self.last_report() is None:
+        if self._coordinator is None and is_wanted and self.last_report() is None:
             self._stand(now)
-        if self._chair is not None:
-            self._chair.step(now)
-            self._agenda = self._chair.agenda
-            if self._agenda.report or not (is_wanted or self._chair.is_needed):
+        if self._coordinator is not None:
+            self._coordinator.step(now)
+            self._agenda = self._coordinator.agenda
+            if self._agenda.report or not (is_wanted or self._coordinator.is_needed):
                 self.resign()
 
     def _read_agenda(self, now: float) -> None:
@@ -148,13 +150,13 @@ class Delegate:
             self._agenda, self._agenda_since, self._next_term = agenda, now, agenda.term + 1
 
     def _stand(self, now: float) -> None:
-        """A chair that has died, even before it could write the agenda, is replaced."""
+        """A coordinator that has died, even before it could write the agenda, is replaced."""
         is_free = self._agenda.is_vacant and self._next_term == self._agenda.term + 1
         if is_free or now - self._agenda_since >= MUTE_AFTER:
             term, self._agenda_since = self._next_term, now
             self._next_term += 1
             if self._board.begin_term(term):
-                self._chair = Chair(
+                self._coordinator = Coordinator(
                     self._verdicts,
                     replace(self._agenda, term=term),
                     self._options,
@@ -165,7 +167,7 @@ class Delegate:
     def _obey(self, rulings: dict[Key, Ruling]) -> list[tuple[int, Ruling]]:
         if rulings == self._obeyed:
             return []
-        worlds = {self._testimony.key(w): w.index for w in self._roster.worlds if w.is_partial}
+        worlds = {self._node_report.key(w): w.index for w in self._roster.worlds if w.is_partial}
         ended = []
         for key in {**self._obeyed, **rulings}:
             ruling, before = rulings.get(key), self._obeyed.get(key)

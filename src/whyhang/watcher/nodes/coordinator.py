@@ -11,7 +11,7 @@ from whyhang.evidence.nodes import merging
 from whyhang.evidence.nodes.board import Agenda, Depth, Ruling
 from whyhang.evidence.nodes.views import Card, Key, View
 from whyhang.model.finding import Finding, Severity
-from whyhang.model.snapshot import Condition, Snapshot, Witness, World
+from whyhang.model.snapshot import Condition, Snapshot, World
 from whyhang.watcher import decision
 from whyhang.watcher.decision import Action, Observation, Phase, State
 from whyhang.watcher.diagnoses import Diagnoses
@@ -26,7 +26,7 @@ _TOLD_TO_STOP = "the job has been told to stop"
 _NO_RANKS = World(0, 0, (), Condition.STALLED)
 
 
-class Chair:
+class Coordinator:
     def __init__(
         self,
         verdicts: Verdicts,
@@ -40,7 +40,7 @@ class Chair:
         self._inquiry = Inquiry(self._board)
         self.agenda = replace(agenda, is_vacant=False, report=None)
         self._rulings = {ruling.key: ruling for ruling in agenda.rulings}
-        self._states = {  # a notice of the last chair's is taken over
+        self._states = {  # a notice of the last coordinator's is taken over
             ruling.key: State(Phase.TOLD, lasted=decision.AFTER_AGREEING)
             for ruling in agenda.rulings
             if not ruling.is_final
@@ -103,7 +103,7 @@ class Chair:
                 continue
             if key in merged.open:
                 self._assess(key, merged.snapshot, world, assess(merged.snapshot, world), now)
-            elif is_over or (len(world.ranks) == world.size and world.witness is Witness.PROBE):
+            elif is_over or (len(world.ranks) == world.size and world.sight.is_one_moment):
                 self._close(key, merged.snapshot, world)
             elif len(world.ranks) == world.size and key not in self._rulings:
                 # It was told to stop, and may be killed soon, or wind up in good order.
