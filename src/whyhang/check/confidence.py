@@ -5,9 +5,10 @@ import re
 
 from whyhang.check.scope import Scope
 from whyhang.model.finding import Severity
+from whyhang.source.chains import Chain
 from whyhang.source.flow import spelling
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Chain, Tracer
+from whyhang.source.origins import Tracer
 
 _SEEDERS = ("manual_seed", "seed", "seed_everything", "set_seed")
 _SEED_ALL = ("seed_everything", "set_seed")

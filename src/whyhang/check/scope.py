@@ -9,15 +9,15 @@ from functools import cached_property
 
 from whyhang.model.finding import Kind, Severity
 from whyhang.source import evaluate
+from whyhang.source.chains import Chain
 from whyhang.source.communication import Collective, Communication
 from whyhang.source.evaluate import Known
 from whyhang.source.flow import Node, Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function, Module
-from whyhang.source.origins import Chain
+from whyhang.source.origins import Tracer
 from whyhang.source.project import Project
 from whyhang.source.showing import shorten
-from whyhang.source.sure import SureTracer
 
 _TRIAL_RANKS = 4
 
@@ -44,7 +44,7 @@ class Scope:
     def __init__(self, function: Function, project: Project, communication: Communication) -> None:
         self.function, self.module = function, function.module
         self.project, self.communication = project, communication
-        self.tracer = SureTracer(project)
+        self.tracer = Tracer(project, likely_only=True)
 
     @cached_property
     def collectives(self) -> dict[Node, tuple[Collective, ...]]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from whyhang.source import budget, knowledge
 from whyhang.source.flow import SCOPES, Node, Role, spelling, within
 from whyhang.source.module import MUTATORS, Function
+from whyhang.source.project import Project
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,25 @@ def from_inside(name: str, scope: Function) -> list[Definition]:
     """Those that the functions within this one, or this module, make of its variable."""
     inner = scope.module.outer_stores.get(name, ())
     return [made for f in inner if _home(name, f) is scope for made in anywhere(name, f)]
+
+
+def lookups_that_add(
+    project: Project, container: ast.AST, function: Function
+) -> Iterator[tuple[Function, ast.Subscript]]:
+    """Each `container[key]` in its module, if it is made as a defaultdict or a Counter."""
+    name = spelling(container).rpartition(".")[2]
+    stores = (
+        [(f, spelling(s)) for f, s in project.stores(name)] if "." in spelling(container) else []
+    )
+    for owner, spelled in stores or [(function, name), (function.module.top, name)]:
+        values = (value for made in anywhere(spelled or "?", owner) for value in made.values)
+        if any(
+            spelling(getattr(v, "func", v)).endswith(("defaultdict", "Counter")) for v in values
+        ):
+            for user in owner.module.functions:
+                uses = (part for part in user.parts if isinstance(part, ast.Subscript))
+                yield from ((user, u) for u in uses if spelling(u.value).rpartition(".")[2] == name)
+            return
 
 
 def _home(name: str, function: Function) -> Function:

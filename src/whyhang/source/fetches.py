@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from whyhang.source import definitions, handlers
+from whyhang.source.chains import Aspect, Chain
 from whyhang.source.flow import Node, spelling, within
 from whyhang.source.module import Function
-from whyhang.source.origins import Aspect, Chain, Tracer
+from whyhang.source.origins import Tracer
 from whyhang.source.project import Project, Site
 
 _DEEPEST = 3  # helpers within helpers

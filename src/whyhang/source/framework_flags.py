@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from whyhang.source import definitions
+from whyhang.source.chains import Aspect, Chain
 from whyhang.source.flow import spelling, within
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Aspect, Chain, trace, trace_branch
+from whyhang.source.origins import trace, trace_branch
 from whyhang.source.project import Project
 
 # Attributes by which the user's callbacks steer a loop, where its test does not name them itself.

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from whyhang.source import definitions
+from whyhang.source.chains import Chain
 from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Chain, Tracer
+from whyhang.source.origins import Tracer
 from whyhang.source.project import Project
 
 # Layers without parameters, which DDP does not wait for.

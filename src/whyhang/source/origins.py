@@ -6,10 +6,10 @@ import ast
 import heapq
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 
-from whyhang.source import budget, definitions, knowledge
+from whyhang.source import budget, definitions, knowledge, likelihood
+from whyhang.source.chains import Aspect, Chain, Hop, Question, Step
 from whyhang.source.definitions import Definition
 from whyhang.source.flow import COMPREHENSIONS, Node, Role, spelling
 from whyhang.source.knowledge import Origin
@@ -18,64 +18,7 @@ from whyhang.source.project import Project, Site, argument_for
 
 # Equal seeds make most random draws equal, so any other origin is the likelier one.
 _COST_OF = {Origin.RANDOM: 100, Origin.SET_ORDER: 3, Origin.FILES: 2}
-
-
-class Aspect(Enum):
-    VALUE = auto()
-    SIZE = auto()  # how many items it has
-    PRESENCE = auto()  # whether it is None, or of which type
-
-
-@dataclass(frozen=True)
-class Hop:
-    """A variable on the way, or a branch that decides what the previous one is given."""
-
-    function: Function
-    syntax: ast.AST
-    definition: Definition | None = None
-    branch: Node | None = None
-
-
-@dataclass(frozen=True)
-class Chain:
-    origin: Origin
-    hops: tuple[Hop, ...]
-    source: Hop
-    is_doubtful: bool = False  # it can differ, but in most programs does not
-    is_a_quantity: bool = False  # it is computed with or compared on the way, as a count is
-
-    def after(self, hop: Hop) -> Chain:
-        return replace(self, hops=self.hops[self.hops.index(hop) + 1 :])
-
-
-@dataclass(frozen=True)
-class Question:
-    syntax: ast.AST
-    function: Function
-    aspect: Aspect
-    callers: tuple[Site, ...]
-    pick: tuple[int, ...] = ()
-    hops: tuple[Hop, ...] = field(default=(), compare=False)
-    share: Hop | None = field(default=None, compare=False)  # the subscript that this is an index of
-    is_loose: bool = False  # it only goes into something unknown, which need not pass it on
-    is_doubtful: bool = False
-    is_sharded: bool = False  # a framework gives each rank its own part of this
-    is_a_quantity: bool = False
-
-    def about(self, syntax: ast.AST, aspect: Aspect | None = None) -> Question:
-        return replace(self, syntax=syntax, aspect=aspect or self.aspect, pick=())
-
-    def each(self, parts: Iterable[ast.AST], aspect: Aspect | None = None) -> list[Question]:
-        return [self.about(part, aspect) for part in parts]
-
-    def answer(self, origin: Origin) -> Chain:
-        # data[rank::size] is this rank's share of the data
-        if origin is Origin.RANK and self.share:
-            return Chain(Origin.DATA, self.hops, self.share, self.is_doubtful)
-        return Chain(origin, self.hops, Hop(self.function, self.syntax), self.is_doubtful)
-
-
-Step = Question | Chain
+_UNLIKELY = 30
 
 
 def trace(
@@ -96,12 +39,12 @@ def trace_branch(
 
 
 class Tracer:
-    """Follows all that may differ, as suits ranks that are known to have parted."""
+    """`likely_only` is for code that has not been seen to fail. Otherwise a likely way is still
+    preferred, but any will do."""
 
-    most_questions = 4000
-
-    def __init__(self, project: Project) -> None:
-        self._project = project
+    def __init__(self, project: Project, *, likely_only: bool = False) -> None:
+        self._project, self._likely_only = project, likely_only
+        self._most_questions = 300 if likely_only else 4000
 
     def trace(
         self,
@@ -114,15 +57,16 @@ class Tracer:
         heap: list[tuple[int, int, Step]] = [(0, 0, Question(syntax, function, aspect, callers))]
         asked: set[Question] = set()
         # One question can raise hundreds more, where many classes have an attribute of one name.
-        while heap and len(asked) < self.most_questions and len(heap) < 10 * self.most_questions:
+        while heap and len(asked) < self._most_questions and len(heap) < 10 * self._most_questions:
             cost, _, step = heapq.heappop(heap)
             if isinstance(step, Chain):
                 return step
             if step not in asked:
                 asked.add(step)
-                for following in self.expand(step):
+                for following in self._steps(step):
                     budget.spend(20)
                     extra = _COST_OF.get(following.origin, 0) if isinstance(following, Chain) else 1
+                    extra += _UNLIKELY * (following.is_unlikely and not step.is_unlikely)
                     heapq.heappush(heap, (cost + extra, next(order), following))
         return None
 
@@ -131,6 +75,16 @@ class Tracer:
     ) -> Chain | None:
         aspect = Aspect.SIZE if branch.role is Role.LOOP else Aspect.VALUE
         return self.trace(branch.test, function, aspect, callers) if branch.test else None
+
+    def _steps(self, asked: Question) -> Iterator[Step]:
+        exact, general = likelihood.narrow(self._project, asked)
+        is_wanted = general is not None and not (general.is_unlikely and self._likely_only)
+        for step in (*exact, *(self.expand(general) if general and is_wanted else ())):
+            is_unlikely = step.is_unlikely or likelihood.is_only_a_label(asked, step)
+            if not is_unlikely:
+                yield step
+            elif not self._likely_only:
+                yield replace(step, is_unlikely=True)
 
     def expand(self, asked: Question) -> Iterable[Step]:
         syntax = asked.syntax
@@ -197,7 +151,11 @@ class Tracer:
         if asked.aspect is Aspect.SIZE and _adds_no_key(made):
             return
         if handler := self._as_signal_handler(function):
-            yield Chain(Origin.SIGNAL, hops, handler)
+            yield Chain(Origin.SIGNAL, hops, handler, is_unlikely=asked.is_unlikely)
+        guarded = there
+        is_a_container = not made.replaces and not isinstance(made.node.syntax, ast.AugAssign)
+        if is_a_container and asked.aspect is Aspect.VALUE:
+            there = replace(there, is_loose=True)
         if made.key is not None:
             yield there.about(made.key, Aspect.VALUE)
         if made.is_item:
@@ -209,7 +167,7 @@ class Tracer:
         elif asked.aspect is Aspect.VALUE or _extends(made):
             yield from there.each(made.values)
         if made.values:
-            yield from self._guards(there, made.node, use)
+            yield from self._guards(guarded, made.node, use)
 
     def _as_signal_handler(self, function: Function) -> Hop | None:
         for caller, call in self._project.calls("signal"):
@@ -248,12 +206,18 @@ class Tracer:
 
     def _parameter(self, asked: Question, name: str) -> Iterator[Step]:
         function = asked.function
-        if name in knowledge.RANK_NAMES or self._is_spawn_index(function, name):
+        is_asked_for = asked.aspect is not Aspect.PRESENCE
+        if is_asked_for and (name in knowledge.RANK_NAMES or self._is_spawn_index(function, name)):
             yield from [asked.answer(Origin.RANK)] if asked.aspect is Aspect.VALUE else ()
-        elif self._is_the_batch(function, name):
-            yield asked.answer(Origin.DATA)
-        else:
-            yield from self._arguments(asked, name)
+            return
+        if is_asked_for and likelihood.is_the_batch(function, name):
+            yield (asked if likelihood.batches_differ_in(asked) else asked.unlikely).answer(
+                Origin.DATA
+            )
+            return
+        if is_asked_for and likelihood.may_be_the_batch(function, name):
+            yield asked.unlikely.answer(Origin.DATA)
+        yield from self._arguments(asked, name)
 
     def _arguments(self, asked: Question, name: str) -> Iterator[Step]:
         function = asked.function
@@ -263,9 +227,6 @@ class Tracer:
         for caller, call in known or self._project.callers(function):
             if (argument := argument_for(name, function, call)) is not None:
                 yield replace(asked, syntax=argument, function=caller, callers=asked.callers[:-1])
-
-    def _is_the_batch(self, function: Function, name: str) -> bool:
-        return function.name in knowledge.BATCH_METHODS and name not in knowledge.NOT_THE_BATCH
 
     def _is_spawn_index(self, function: Function, name: str) -> bool:
         return function.parameters[0] == name and any(
@@ -398,6 +359,9 @@ class Tracer:
             for part in callee.parts
             if isinstance(part, ast.Return | ast.Yield | ast.YieldFrom)
         ]
+        if shared := likelihood.shared_result(callee):
+            yield replace(inside, syntax=shared)
+            inside = inside.unlikely
         for result in results:
             if result.value is not None and (
                 asked.aspect is Aspect.VALUE or type(result) is not ast.Yield

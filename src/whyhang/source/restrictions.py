@@ -4,10 +4,11 @@ import ast
 from typing import NamedTuple
 
 from whyhang.source import knowledge
+from whyhang.source.chains import Chain
 from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 from whyhang.source.module import Function
-from whyhang.source.origins import Chain, Tracer
+from whyhang.source.origins import Tracer
 from whyhang.source.project import Project
 
 

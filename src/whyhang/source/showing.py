@@ -6,7 +6,7 @@ from collections.abc import Callable
 from whyhang.model import words
 from whyhang.model.code import Span
 from whyhang.model.finding import Excerpt
-from whyhang.source.origins import Chain
+from whyhang.source.chains import Chain
 
 LONGEST_QUOTE = 48
 _LONGEST_LINE = 240

@@ -17,10 +17,10 @@ from whyhang.check.rules.divergent_branch import sides_of
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
 from whyhang.source import collectives
+from whyhang.source.chains import Chain
 from whyhang.source.communication import Collective, argument
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Chain
 
 KIND = Kind.COLLECTIVE_MISMATCH
 

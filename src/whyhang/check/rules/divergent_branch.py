@@ -22,11 +22,11 @@ from collections.abc import Iterable, Iterator
 from whyhang.check.confidence import severity_of
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
+from whyhang.source.chains import Chain
 from whyhang.source.communication import FLAG, FORWARD, Collective, blocks_around
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Node, Role, spelling
 from whyhang.source.handlers import is_inside
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Chain
 
 KIND = Kind.DIVERGENT_BRANCH
 _Side = list[tuple[Node, Collective]]

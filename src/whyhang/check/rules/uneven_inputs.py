@@ -18,11 +18,11 @@ from collections.abc import Iterable, Iterator
 from whyhang.check.scope import Fault, Scope, name_of
 from whyhang.model.finding import Kind, Severity
 from whyhang.source import fetches, handlers
+from whyhang.source.chains import Aspect
 from whyhang.source.communication import blocks_around
 from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN, Node, Role, reach, spelling
 from whyhang.source.knowledge import Origin
-from whyhang.source.origins import Aspect
 
 KIND = Kind.UNEVEN_INPUTS
 

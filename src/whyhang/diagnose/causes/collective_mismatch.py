@@ -22,10 +22,11 @@ from whyhang.model import words
 from whyhang.model.code import Stack, user_frame
 from whyhang.model.events import Event
 from whyhang.model.finding import Evidence, Finding, Kind
+from whyhang.source.chains import Aspect, Chain
 from whyhang.source.flow import Role
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import locate
-from whyhang.source.origins import Aspect, Chain, trace, trace_branch
+from whyhang.source.origins import trace, trace_branch
 
 KIND = Kind.COLLECTIVE_MISMATCH
 _SORT = "loop in a fixed order, with `sorted(...)`"

@@ -29,9 +29,10 @@ from whyhang.model.code import Span
 from whyhang.model.events import Act, Event, Lane, Parameter
 from whyhang.model.finding import Evidence, Finding, Kind, Row, Table
 from whyhang.source import definitions
+from whyhang.source.chains import Chain
 from whyhang.source.flow import spelling
 from whyhang.source.module import Function
-from whyhang.source.origins import Chain, trace, trace_branch
+from whyhang.source.origins import trace, trace_branch
 
 KIND = Kind.MODEL_MISMATCH
 

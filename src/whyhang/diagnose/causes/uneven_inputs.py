@@ -17,6 +17,8 @@ With [`whyhang.sync`](../sync.md), loop over `sync.steps(loader, model, optimize
 number of batches on each rank.
 """
 
+import ast
+
 from msgspec.structs import replace
 
 from whyhang.diagnose.case import Case
@@ -46,11 +48,17 @@ def find(case: Case) -> Finding | None:
     span = point.function.module.span(point.node.test)
     rows = sides.value_rows(case, point, None, {NOT_TAKEN: parting.culprits, TAKEN: parting.others})
     batches = parting.batches
-    return _finding(case, parting.culprits, parting.others, span, batches, Evidence(
+    found = _finding(case, parting.culprits, parting.others, span, batches, Evidence(
         table=sides.table(case, parting, rows if batches is None else [_batch_row(batches)]),
         why=describe.why(case, "the loop's length", parting.chain),
         notes=sides.notes(case, parting, "the loop"),
     ))  # fmt: skip
+    match point.node.test:
+        case ast.Call(func=ast.Attribute(value=table, attr="items" | "keys" | "values")):
+            name = point.function.module.quote(table)
+            fix = f"give `{name}` the same keys on every rank, with a zero where a rank has nothing"
+            return replace(found, fix=fix)
+    return found
 
 
 def _at_a_next(case: Case, parting: Parting) -> Finding | None:

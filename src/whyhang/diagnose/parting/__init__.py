@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from whyhang.diagnose.membership import Membership
 from whyhang.diagnose.membership.ranks import is_gone
 from whyhang.diagnose.pairing import Pairing
-from whyhang.diagnose.parting import backward, inferred, root, variables
+from whyhang.diagnose.parting import backward, deeds, inferred, root, variables
 from whyhang.diagnose.parting.pair import MOST_COMPARED, Conflict, Pair
 from whyhang.diagnose.parting.result import Deed, Parting, Support
 from whyhang.diagnose.parting.trails import Trails
@@ -102,6 +102,7 @@ class _Search:
                 else seen
             )
 
+        found = deeds.against_the_routine(found, pair)
         return replace(found, root=root.find(self._project, found, differs))
 
     def _trails(self, pair: Pair) -> Trails | None:

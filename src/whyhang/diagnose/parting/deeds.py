@@ -1,10 +1,13 @@
 """What it means that two ranks went different ways at a branch, and which of them is at fault."""
 
 import ast
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
+from whyhang.diagnose.parting.pair import Pair
 from whyhang.diagnose.parting.result import Deed, Parting, Side, Support
+from whyhang.model.code import user_frames
 from whyhang.model.process import Raised
 from whyhang.source import fetches
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Role
@@ -34,6 +37,26 @@ def at_handler(
     fetch = fetches.ended_by(project, path[-1].function, path[-1].node)
     deed = Deed.RAN_OUT if fetch else Deed.CAUGHT
     return Parting(path, deed, catcher, other, support, fetch=fetch, error=error)
+
+
+def against_the_routine(parting: Parting, pair: Pair) -> Parting:
+    """A call that both ranks used to make was skipped, and one that neither did is an extra."""
+    is_extra = parting.deed is Deed.EXTRA_CALL
+    call = parting.culprit.call if is_extra else parting.other.call
+    if call is None or parting.deed not in (Deed.EXTRA_CALL, Deed.SKIPPED):
+        return parting
+    made = Counter(user_frames(a.stack) for a, b in pair.paired if a.stack == b.stack)
+    is_usual = user_frames(call.stack) in made
+    has_looped = max(made.values(), default=0) > 2 and any(map(loops_around, parting.path))
+    if is_usual if is_extra else has_looped and not is_usual and parting.jump is None:
+        return replace(
+            parting,
+            deed=Deed.SKIPPED if is_extra else Deed.EXTRA_CALL,
+            culprit=parting.other,
+            other=parting.culprit,
+            culprit_edge=1 - parting.culprit_edge,
+        )
+    return parting
 
 
 def _deed(

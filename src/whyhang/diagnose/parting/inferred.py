@@ -231,7 +231,9 @@ class _Candidates:
         for mine, theirs in zip(self._caller.recent[:-1], self._absent.recent, strict=False):
             if mine.stack != theirs.stack:
                 break
-            for each in locate(self._project, mine.stack)[len(branch) - 1 : len(branch)]:
+            is_of_this_turn = mine.act in (Act.FORWARD, Act.BACKWARD)
+            path = locate(self._project, mine.stack) if is_of_this_turn else ()
+            for each in path[len(branch) - 1 : len(branch)]:
                 is_later = _line(each.node) > _line(point.node)
                 if is_later and point.node in dict(each.function.flow.guards(each.node)):
                     return True

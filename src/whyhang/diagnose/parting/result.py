@@ -8,10 +8,10 @@ from enum import Enum, IntEnum, auto
 
 from whyhang.model.events import Event
 from whyhang.model.process import Raised
+from whyhang.source.chains import Chain
 from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN
 from whyhang.source.locate import Path, Point
-from whyhang.source.origins import Chain
 
 
 class Deed(Enum):

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from whyhang.diagnose.parting.result import Deed, Parting, Root
-from whyhang.source import handlers
+from whyhang.source import definitions, handlers
+from whyhang.source.chains import Aspect, Chain, Hop, Question, Step
 from whyhang.source.definitions import Definition
 from whyhang.source.flow import Node, Role
 from whyhang.source.jumps import jump_on, loops_around
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Point, callers_on
 from whyhang.source.module import Function
-from whyhang.source.origins import Chain, Hop, Question, Step, Tracer, trace_branch
+from whyhang.source.origins import Tracer, trace_branch
 from whyhang.source.project import Project
 
 Differs = Callable[[Point], bool | None]  # whether the ranks took a branch differently, if known
@@ -81,15 +82,32 @@ class _ToADecision(Tracer):
             branch = asked.function.flow.find(asked.syntax, Role.TEST)
             if branch and (found := list(self._decision(asked, branch))):
                 return found
-        return super().expand(replace(asked, is_a_quantity=asked.is_a_quantity or _computes(asked)))
+        asked = replace(asked, is_a_quantity=asked.is_a_quantity or _computes(asked))
+        keys = self._first_uses(asked) if asked.aspect is Aspect.SIZE else ()
+        return [*keys, *super().expand(asked)]
 
     def _definition(self, asked: Question, made: Definition, use: Node | None) -> Iterator[Step]:
         yield from super()._definition(asked, made, use)
         hops = (*asked.hops, Hop(made.function, made.target, made))
-        is_shared_state = made.function is not asked.function and not made.replaces
-        for caller, call in self._project.callers(made.function) if is_shared_state else ():
-            there = replace(asked, function=caller, hops=hops)
-            yield from self._guards(there, caller.node_of(call), None)
+        if made.function is not asked.function:
+            yield from self._over_its_callers(replace(asked, hops=hops), made.function, 1)
+
+    def _over_its_callers(self, asked: Question, function: Function, depth: int) -> Iterator[Step]:
+        for caller, call in self._project.callers(function) if depth < _DEEPEST else ():
+            yield from self._guards(replace(asked, function=caller), caller.node_of(call), None)
+            yield from self._over_its_callers(asked, caller, depth + 1)
+
+    def _first_uses(self, asked: Question) -> Iterator[Step]:
+        """A defaultdict gets a key wherever one is looked up."""
+        for function, use in definitions.lookups_that_add(
+            self._project, asked.syntax, asked.function
+        ):
+            made = Definition(function, function.node_of(use), use.value, (), replaces=False)
+            there = replace(
+                asked, function=function, hops=(*asked.hops, Hop(function, use.value, made))
+            )
+            yield from self._guards(there, made.node, None)
+            yield from self._over_its_callers(there, function, 1)
 
     def _guards(self, asked: Question, node: Node, use: Node | None) -> Iterator[Step]:
         flow = asked.function.flow

@@ -24,9 +24,9 @@ from whyhang.model.code import (
 from whyhang.model.events import Act, Event, State
 from whyhang.model.finding import Excerpt, Row, Table
 from whyhang.source import showing
+from whyhang.source.chains import Chain
 from whyhang.source.flow import Role
 from whyhang.source.locate import locate
-from whyhang.source.origins import Chain
 
 _MOST_COLUMNS = 4
 _NOWHERE = "an unknown line"

@@ -14,9 +14,9 @@ from whyhang.model.code import Span
 from whyhang.model.finding import Row, Table
 from whyhang.model.process import Values
 from whyhang.source import evaluate, handlers
+from whyhang.source.chains import Chain
 from whyhang.source.flow import TAKEN, Role
 from whyhang.source.locate import Point
-from whyhang.source.origins import Chain
 
 _MOST_VALUES = 5
 LATER = "the values were read at the stall, which may be later than the branch"
