@@ -35,7 +35,9 @@ def trace(
 def trace_branch(
     project: Project, branch: Node, function: Function, callers: tuple[Site, ...] = ()
 ) -> Chain | None:
-    return Tracer(project).trace_branch(branch, function, callers)
+    if (branch, callers) not in project.traced:
+        project.traced[branch, callers] = Tracer(project).trace_branch(branch, function, callers)
+    return project.traced[branch, callers]
 
 
 class Tracer:

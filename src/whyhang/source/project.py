@@ -7,11 +7,14 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from whyhang.source import budget
 from whyhang.source.flow import spelling
 from whyhang.source.module import Function, Module
+
+if TYPE_CHECKING:
+    from whyhang.source.chains import Chain
 
 Site = tuple[Function, ast.Call]
 _MOST_NAMESAKES = 3
@@ -38,6 +41,7 @@ class Project:
         self._plain_callers: dict[Function, list[Site]] = {}
         self._looked_up: dict[tuple[str, str], list[Any]] = {}
         self.located: dict[object, Any] = {}  # the cache of `locate`
+        self.traced: dict[object, Chain | None] = {}  # and that of `trace_branch`
 
     @property
     def has_source(self) -> bool:

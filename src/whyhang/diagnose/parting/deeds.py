@@ -48,7 +48,8 @@ def against_the_routine(parting: Parting, pair: Pair) -> Parting:
     made = Counter(user_frames(a.stack) for a, b in pair.paired if a.stack == b.stack)
     is_usual = user_frames(call.stack) in made
     has_looped = max(made.values(), default=0) > 2 and any(map(loops_around, parting.path))
-    if is_usual if is_extra else has_looped and not is_usual and parting.jump is None:
+    is_new = not is_usual and parting.jump is None and (has_looped or parting.chain is None)
+    if is_usual if is_extra else is_new:
         return replace(
             parting,
             deed=Deed.SKIPPED if is_extra else Deed.EXTRA_CALL,

@@ -186,7 +186,7 @@ class _Candidates:
         fits, origin = self._truths(point, edge), found.chain and found.chain.origin
         if False in self._truths(point, edge, by_rank_alone=True):
             return
-        if found.deed is Deed.EXTRA_CALL and self._has_a_twin(point):
+        if found.deed in (Deed.EXTRA_CALL, Deed.SKIPPED) and self._has_a_twin(point, edge, found):
             return
         if all(fits) and (origin or not _only_counts(point)):
             support = Support.SEEN
@@ -200,18 +200,22 @@ class _Candidates:
             is_seen = support is Support.TRACED and found.deed is Deed.SKIPPED and self._is_ahead()
             yield replace(found, support=Support.SEEN if is_seen else support)
 
-    def _has_a_twin(self, branch: Point) -> bool:
-        """The absent rank would have made the same call under a test of its own, had it come."""
+    def _has_a_twin(self, branch: Point, edge: int, found: Parting) -> bool:
+        """The absent rank would have made the same call, on its own side or under its own test."""
         function = branch.function
         calls = (
             p.node for p in locate(self._project, self._caller.stack) if p.function is function
         )
-        called = {spelling(getattr(node.syntax, "func", function.syntax)) for node in calls}
+        called = {spelling(getattr(node.syntax, "func", function.syntax)) for node in calls} - {""}
         return any(
-            all(self._truths(Point(function, test), 1 - edge, by_rank_alone=True))
+            ((test, way) == (branch.node, 1 - edge) and found.jump is None)
+            or (
+                found.deed is Deed.EXTRA_CALL
+                and all(self._truths(Point(function, test), 1 - way, by_rank_alone=True))
+            )
             for call in function.calls
             if spelling(call.func) in called
-            for test, edge in function.flow.guards(function.node_of(call))
+            for test, way in function.flow.guards(function.node_of(call))
         )
 
     def _is_stale(self) -> bool:
