@@ -12,7 +12,7 @@ from whyhang.source.origins import Tracer
 
 _SEEDERS = ("manual_seed", "seed", "seed_everything", "set_seed")
 _SEED_ALL = ("seed_everything", "set_seed")
-_LONGEST_SURE_TRAIL = 8
+_LONGEST_SURE_CHAIN = 8
 _KINDS_OF_PATH = ("isfile", "isdir", "is_file", "is_dir")
 _WRITES = re.compile(
     "save|dump|write|download|m(a?ke?)dir|extract|rename|remove|rmtree|touch|prepare"
@@ -29,7 +29,7 @@ def severity_of(scope: Scope, chain: Chain) -> Severity | None:
         return None
     is_sure = chain.origin in (Origin.RANK, Origin.DATA, Origin.CLOCK)
     return (
-        Severity.ERROR if is_sure and len(chain.hops) <= _LONGEST_SURE_TRAIL else Severity.WARNING
+        Severity.ERROR if is_sure and len(chain.hops) <= _LONGEST_SURE_CHAIN else Severity.WARNING
     )
 
 

@@ -19,7 +19,7 @@ from whyhang.source.flow import Role, spelling
 from whyhang.source.knowledge import Origin
 
 KIND = Kind.DIVERGENT_BRANCH
-_LONGEST_TRAIL = 6
+_LONGEST_CHAIN = 6
 _IN_TURNS = re.compile(r"(main|master|zero|process|0)_first$")
 
 
@@ -79,7 +79,7 @@ def _no_sync_by_rank(scope: Scope) -> Iterator[Fault]:
             and is_own
             and chain
             and chain.origin in (Origin.DATA, Origin.CLOCK)
-            and not chain.hops[_LONGEST_TRAIL:]
+            and not chain.hops[_LONGEST_CHAIN:]
         ):
             yield Fault(
                 KIND,
