@@ -327,7 +327,7 @@ def test_ranks_without_the_probe_are_neither_ended_nor_called_healthy(jobs, hidi
 
 def test_explain_reads_the_journals_of_a_run_in_which_everything_was_killed(jobs):
     text = script(PARTING)
-    never_looks = "from whyhang.watcher import detector; detector.StallDetector._assess = lambda *_: print('silent', flush=True); from whyhang.cli import main; main()"
+    never_looks = "from whyhang.watcher.stall_detector import StallDetector; StallDetector._assess = lambda *_: print('silent', flush=True); from whyhang.cli import main; main()"
     process = jobs.start(jobs.forked(text), whyhang=[sys.executable, "-c", never_looks])
     read_until(process.stdout, "silent")
     read_until(process.stdout, "silent")

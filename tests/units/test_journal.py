@@ -1,5 +1,6 @@
 """The journal, written by the probe's writer and read back by the watcher's reader."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -87,9 +88,23 @@ os.kill(os.getpid(), 9)
     ]
 
 
-def test_worlds_are_told_apart_by_address_and_by_turn(writer, tmp_path):
+@pytest.fixture
+def writer_elsewhere(writer, monkeypatch):
+    """Each journal is that of another live process."""
+
+    def make(**world):
+        process = running.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: process.pid)
+            return writer(**world)
+
+    with contextlib.ExitStack() as running:
+        yield make
+
+
+def test_worlds_are_told_apart_by_address_and_by_turn(writer_elsewhere, tmp_path):
     pairs = [
-        writer(rank=rank, size=2, address=address)
+        writer_elsewhere(rank=rank, size=2, address=address)
         for address in ("port 1", "port 2")
         for rank in (0, 1)
     ]
