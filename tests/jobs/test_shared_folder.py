@@ -62,6 +62,21 @@ def test_a_deadlock_across_nodes_is_proven_and_all_exit_alike(jobs):
     assert not jobs.processes()
 
 
+def test_trails_are_fetched_from_the_other_node(jobs):
+    text = script("""
+    for step in range(4):
+        if eval("False"):
+            continue
+        if eval("(rank, step) == (1, 2)"):  # cause
+            continue
+        train_step(torch.ones(1, 2))
+    dist.barrier()
+    """)
+    first, _ = finish(jobs, start(jobs, text, "--trace"))
+    assert first.verdict == ("divergent-branch", [1], marked_line(text)), first.stderr
+    assert "inferred" not in first.stderr
+
+
 @pytest.mark.slow
 def test_a_healthy_job_leaves_the_shared_folder_alone_while_it_trains(jobs):
     text = script("""
