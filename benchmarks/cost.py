@@ -1,6 +1,6 @@
 """What watching costs a healthy job, beside the bare job and torch's own aids.
 
-python -m benchmarks.cost [calls] [steps] [start] [growth] [verdict]
+python -m benchmarks.cost [calls] [steps] [trail] [start] [growth] [verdict]
 """
 
 import contextlib
@@ -25,15 +25,17 @@ VARIANTS = {
     "DETAIL": OFF | {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"},
     "Flight Recorder": {"TORCH_FR_BUFFER_SIZE": "2000"},
 }
+TRACERS = ("bare", "whyhang --no-trace", "whyhang --trace", "coverage.py")
 
 
 class Server:
     def __init__(self, jobs, variant, ranks):
-        jobs.env = VARIANTS[variant]
-        command = [PYTHON, JOB, str(ranks)]
+        jobs.env = VARIANTS.get(variant, OFF)
+        coverage = ["-m", "coverage", "run", f"--data-file={jobs.folder}/coverage"]
+        command = [PYTHON, *(coverage if variant == "coverage.py" else ()), JOB, str(ranks)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        if variant == "whyhang":
-            self.process = jobs.start(command, **pipes)
+        if variant.startswith("whyhang"):
+            self.process = jobs.start(command, *variant.split()[1:], **pipes)
         else:
             self.process = subprocess.Popen(command, env=jobs.environment(), text=True, **pipes)
         self.out = jobs.out
@@ -117,6 +119,16 @@ def steps():
                     print(f"  {name} adds {spread(each, 100 / step, '%')}")
 
 
+def trail():
+    with folder() as jobs:
+        servers = {name: Server(jobs, name, 1) for name in TRACERS}
+        for order in ("branches 200", "tokens 100000", "raises 10000"):
+            bare, added = interleaved(servers, order, 30)
+            print(f"{order.split()[0]}: bare {spread(bare, 1e6, ' µs')}")
+            for name, each in added.items():
+                print(f"  {name} adds {spread(each, 1e6, ' µs')}")
+
+
 # A rank's start is timed from inside, since importing torch varies by more than the probe takes.
 _RANK_START = """
 import sys, time, torch, torch.distributed as dist
@@ -196,5 +208,5 @@ def verdict():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("calls", "steps", "start", "growth", "verdict"):
+    for part in sys.argv[1:] or ("calls", "steps", "trail", "start", "growth", "verdict"):
         globals()[part]()

@@ -53,6 +53,33 @@ def cold(count):
     return at_depth(work)
 
 
+def branches(count):
+    """The same for a step of 40 branches and one call."""
+    tensor, taken, began = torch.ones(4), 0, time.process_time()
+    for _ in range(count):
+        for layer in range(20):
+            if layer % 2:
+                taken += 1
+        dist.all_reduce(tensor)
+    return (time.process_time() - began) / count
+
+
+def tokens(count):
+    """For each turn of a hot loop that makes no call, as a tokenizer's."""
+    seen, began = {}, time.process_time()
+    for token in range(count):
+        if token % 3:
+            seen[token % 100] = token
+    return (time.process_time() - began) / count
+
+
+def raises(count):
+    """For each exception that a library raises and catches itself."""
+    began = time.process_time()
+    list(map(os.environ.get, ["NOT_SET"] * count))
+    return (time.process_time() - began) / count
+
+
 def ddp(rows):
     return _step("DDP", rows)
 
