@@ -84,6 +84,16 @@ CASES = {
         fit(DataLoader([[1, 3, 3][rank]] * 4))
         dist.barrier()
     """),
+    "a first stage that sends too few": (BRANCH, [0], "share of the data", """
+        for weight in DataLoader([1, rank, 1]):
+            if not weight:  # cause
+                continue
+            if rank > 0:
+                dist.recv([0], rank - 1)
+            if rank < 2:
+                dist.send([0], rank + 1)
+        dist.barrier()
+    """),
     "continue, then else break": (BRANCH, [1], "share of the data", """
         for loss in DataLoader([[3, 1, 3][rank]] * 4):
             dist.all_reduce()
@@ -571,7 +581,8 @@ def test_hundreds_of_ranks_read_like_three():
 ON_DATA = [
     name
     for name, case in CASES.items()
-    if case[2] in ("share of the data", "", "waits for") and "rank == 0" not in case[3]
+    if case[2] in ("share of the data", "", "waits for")
+    if not any(role in case[3] for role in ("rank == 0", "rank > 0"))
 ]
 
 

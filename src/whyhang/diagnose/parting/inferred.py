@@ -19,6 +19,7 @@ from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source import counters, evaluate, handlers
 from whyhang.source.flow import TAKEN, Node, Role, spelling
+from whyhang.source.jumps import loops_around
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point, locate
 from whyhang.source.project import Project
@@ -87,8 +88,11 @@ def _slips(pair: Pair) -> Iterator[int]:
     latest: dict[object, int] = {}
     for at, (mine, theirs) in enumerate(pair.paired):
         lines = user_frames(mine.stack), user_frames(theirs.stack)
-        is_joining = any(passes_through(e.stack, _JOIN, "__exit__") for e in (mine, theirs))
-        if lines[0] != lines[1] and (lines[0] in made[1] or lines[1] in made[0]) and not is_joining:
+        is_meant = any(
+            passes_through(e.stack, _JOIN, "__exit__") or passes_through(e.stack, "whyhang/sync/")
+            for e in (mine, theirs)
+        )
+        if lines[0] != lines[1] and (lines[0] in made[1] or lines[1] in made[0]) and not is_meant:
             latest.setdefault(lines, at)
     yield from latest.values()
 
@@ -123,9 +127,9 @@ class _Candidates:
             is_beside = len(theirs) > depth and theirs[:depth] == mine[:depth]
             there = theirs[depth].node if is_beside and theirs[depth].function is function else None
             for branch, edge in self._branches_over(point):
-                path = (*mine[:depth], Point(function, branch))
+                path = (*mine[:depth], replace(point, node=branch))
                 own, other = (flow.arm(branch, way) for way in (edge, 1 - edge))
-                if there not in own - other or self._may_have_gone_round(path[-1], edge):
+                if there not in own - other or self._may_have_gone_round(path, edge, there):
                     calls = there in other - own and self._absent.side.call is not None
                     yield from self._at_branch(path, edge, {edge, 1 - edge} if calls else {edge})
             for handler, block in handlers.skipping(function, point.node):
@@ -147,11 +151,15 @@ class _Candidates:
                 ):
                     yield outer, 1 - edge
 
-    def _may_have_gone_round(self, branch: Point, edge: int) -> bool:
+    def _may_have_gone_round(self, path: Path, edge: int, there: Node | None) -> bool:
         """It is under the same edge now, but in a later turn."""
-        is_a_test = branch.node.role is Role.TEST
+        branch = path[-1]
+        if not any(map(loops_around, path)) and all(point.direct for point in path[1:]):
+            return False
+        if branch.node.role is Role.LOOP:
+            return self._is_ahead() or (there is not None and there.next == [branch.node])
         return self._is_ahead() or (
-            is_a_test and self._is_elsewhere() and self._truths(branch, edge)[1] is not False
+            self._is_elsewhere() and self._truths(branch, edge)[1] is not False
         )
 
     def _is_elsewhere(self) -> bool:
@@ -188,7 +196,9 @@ class _Candidates:
             return
         if found.deed in (Deed.EXTRA_CALL, Deed.SKIPPED) and self._has_a_twin(point, edge, found):
             return
-        if all(fits) and (origin or not _only_counts(point)):
+        if origin is Origin.RANK and self._has_been_answered():
+            support = Support.DOUBTFUL
+        elif all(fits) and (origin or not _only_counts(point)):
             support = Support.SEEN
         elif origin is None:
             support = Support.ONLY_WAY
@@ -216,6 +226,14 @@ class _Candidates:
             for call in function.calls
             if spelling(call.func) in called
             for test, way in function.flow.guards(function.node_of(call))
+        )
+
+    def _has_been_answered(self) -> bool:
+        """The same message has got through before, so the ranks' roles are not at fault."""
+        *earlier, last = self._caller.events
+        is_a_message = last.call is not None and last.call.lane.is_pairwise
+        return is_a_message and any(
+            e.stack == last.stack and e.state is State.DONE for e in earlier
         )
 
     def _is_stale(self) -> bool:
