@@ -131,6 +131,7 @@ def _thread(pid: int, task: int, told: notes.ThreadAnswer) -> Thread:
         operation=told.operation,
         streams=told.streams,
         awaits=told.awaits,
+        passing=told.passing,
     )
 
 

@@ -127,6 +127,7 @@ class ThreadAnswer(Struct, frozen=True):
     operation: str
     streams: tuple[int, ...]
     awaits: int | None
+    passing: int | None
 
 
 class Answer(Struct, frozen=True):

@@ -56,6 +56,7 @@ class Thread(Struct, frozen=True):
     operation: str = ""  # of its innermost frame: the name that it calls, or `bool` for a test
     streams: tuple[int, ...] = ()  # its current ones
     awaits: int | None = None  # in a wait that the probe has seen begin: the serial, or 0 for none
+    passing: int | None = None  # if it was seen to move: how many innermost frames came and went
 
 
 class Fork(Struct, frozen=True):

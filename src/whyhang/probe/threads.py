@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from time import sleep
 from types import FrameType
 from typing import Any
 
@@ -11,17 +12,35 @@ from . import failures, operations, stacks, values
 from .files import library_path
 from .streams import Streams
 
+_LOOKS, _PAUSE = 8, 0.003
+
 
 def sight(streams: Streams, with_values: bool) -> list[dict[str, Any]]:
+    lasting = _lasting_frames() if with_values else {}
     known = {thread.ident: thread for thread in threading.enumerate()}
     handling = sys._current_exceptions()
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     return [
         _thread(known.get(ident), top, handling.get(ident), streams, with_values)
+        | {"passing": sum(f not in lasting[ident] for f in frames) if ident in lasting else None}
         for ident, top in tops.items()
-        if stacks.frames_from(top)
+        if (frames := stacks.frames_from(top))
     ]
+
+
+def _lasting_frames() -> dict[int, set[FrameType]]:
+    """For each thread that moves, the calls that do not return meanwhile."""
+    looks: dict[int, list[list[tuple[FrameType, int]]]] = {}
+    for _ in range(_LOOKS):
+        for ident, top in sys._current_frames().items():
+            looks.setdefault(ident, []).append([(f, f.f_lasti) for f in stacks.frames_from(top)])
+        sleep(_PAUSE)
+    return {
+        ident: set.intersection(*({frame for frame, _ in look} for look in seen))
+        for ident, seen in looks.items()
+        if any(look != seen[0] for look in seen)
+    }
 
 
 def _thread(

@@ -52,8 +52,7 @@ def find(case: Case) -> Finding | None:
     if not busy:
         return _without_a_worker(case, waiting, subject)
     worker, thread = busy[0]
-    frame, span = user_frame(thread.stack), describe.span_of(case, thread.stack)
-    assert frame is not None
+    frame, span = blocker.place(case, thread)
     lead = blocker.lead(case, worker, thread)
     return Finding(
         kind=KIND,

@@ -86,8 +86,7 @@ def _before_any_rank(case: Case) -> Finding | None:
 def _finding(
     case: Case, subject: str, culprits: list[int], process: Process, thread: Thread
 ) -> Finding:
-    frame = user_frame(thread.stack) or thread.stack[-1]
-    span = describe.span_of(case, thread.stack)
+    frame, span = blocker.place(case, thread)
     in_backward = passes_through(thread.stack, "torch/autograd/graph.py")
     where = "the script" if frame.function == "<module>" else f"`{frame.function}`"
     context = ", called by autograd," if in_backward and not _is_in_the_engine(thread) else ""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ast
 from dataclasses import dataclass
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe
-from whyhang.model.code import below_user, passes_through, user_frame
+from whyhang.model.code import Frame, Span, below_user, passes_through, user_frame
 from whyhang.model.finding import Blame, Edit, Excerpt
 from whyhang.model.process import Activity, Process, Raised, Thread
 from whyhang.source import edits, locks, showing
+from whyhang.source.jumps import loops_around
 from whyhang.source.locate import locate
 
 _DOING = {
@@ -56,6 +58,19 @@ class Lead:
     excerpts: tuple[Excerpt, ...] = ()
     edits: tuple[Edit, ...] = ()
     blame: Blame = Blame.CODE
+
+
+def place(case: Case, thread: Thread) -> tuple[Frame, Span | None]:
+    """For a thread that spins, the loop that does not end, and not the line that it passes now."""
+    spins = thread.activity is Activity.RUNNING and thread.passing is not None
+    lasting = thread.stack[: len(thread.stack) - (thread.passing or 0)] if spins else ()
+    path = locate(case.project, lasting) if lasting and not below_user(lasting) else ()
+    loops = loops_around(path[-1]) if path else []
+    heads = [loop.test for loop in loops if isinstance(loop, ast.While)]
+    heads += [loop.iter for loop in loops if isinstance(loop, ast.For)]
+    if heads:
+        return lasting[-1], path[-1].function.module.span(heads[0])
+    return user_frame(thread.stack) or thread.stack[-1], describe.span_of(case, thread.stack)
 
 
 def doing(process: Process, thread: Thread) -> str:
