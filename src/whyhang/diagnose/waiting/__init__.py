@@ -17,7 +17,7 @@ from whyhang.diagnose.waiting.hosts import Hosts, HostWait
 from whyhang.diagnose.waiting.peers import Peers, union
 from whyhang.model.code import Stack
 from whyhang.model.events import Call, Carries, Event, Lane, State
-from whyhang.model.snapshot import Snapshot
+from whyhang.model.snapshot import Rank, Snapshot
 
 _FEW = 64  # a larger set is shared by the ranks that need it, even if that leaves them in it
 
@@ -29,10 +29,7 @@ def find(snapshot: Snapshot, members: Membership, pairing: Pairing) -> WaitGraph
     sees_streams = not any("torch.Stream(" in text for text in snapshot.sources.values())
     hosts = {n: Hosts(r, backlogs[n], peers, sees_streams=sees_streams) for n, r in ranks.items()}
     held = {number: each.waits() for number, each in hosts.items()}
-    held = {
-        n: [w for w in each if not has_left(ranks[n]) or (w.thread and w.tasks)]
-        for n, each in held.items()
-    }
+    held = {n: [w for w in each if _counts(w, ranks[n])] for n, each in held.items()}
     likely = Blocking(peers, backlogs, held, is_strict=False)
 
     waits = {n: wait for n, each in held.items() if (wait := _front(n, each, likely, peers))}
@@ -65,6 +62,12 @@ def find(snapshot: Snapshot, members: Membership, pairing: Pairing) -> WaitGraph
         has_worked=frozenset().union(*(each.has_worked for each in backlogs.values())),
         has_history=has_history,
     )
+
+
+def _counts(wait: HostWait, rank: Rank) -> bool:
+    """A rank that has left waits for nobody, unless a failed call sent it to its `finally`."""
+    has_failed = any(event.state.is_failure for task in wait.tasks for event in task.events)
+    return not has_left(rank) or bool(wait.thread and wait.tasks) or has_failed
 
 
 def _front(number: int, held: Sequence[HostWait], likely: Blocking, peers: Peers) -> Wait | None:
