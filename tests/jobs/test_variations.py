@@ -77,6 +77,51 @@ CASES = {
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
     """),
+    "a worker that looks for a good sample for ever": ("forked", "dataloader-stall", [1], """
+        def read(index):
+            return sum(range(20_000)) and index >= 0 and rank == 0
+        class Samples(Dataset):
+            def __len__(self):
+                return 2
+            def __getitem__(self, index):
+                while not read(index):  # cause
+                    index += 1
+                return torch.ones(2)
+        for batch in DataLoader(Samples(), num_workers=1, multiprocessing_context="fork"):
+            train_step(batch)
+    """),
+    "a rank that drains an endless stream": ("forked", "stuck-in-code", [0], """
+        def shard():
+            yield from (sum(range(2000)) for _ in range(3))
+        def count():
+            while rank == 0:  # cause
+                for item in shard():
+                    pass
+        count()
+        dist.barrier()
+    """),
+    "a reduction that one rank does not hand to its thread": ("forked", "divergent-branch", [1], """
+        from concurrent.futures import ThreadPoolExecutor
+        pool, side = ThreadPoolExecutor(1), dist.new_group()
+        def report(loss):
+            dist.all_reduce(loss, group=side)
+        def meet():
+            dist.barrier(side)
+        for loss in DataLoader(torch.tensor([1.0, 1.0 - rank])):
+            if loss.any():  # cause
+                pool.submit(report, loss)
+        pool.submit(meet).result()
+    """),
+    "an exit of its own kind, where all leave the group in a finally": ("torchrun", "divergent-branch", [0], """
+        class Stop(SystemExit): pass
+        try:
+            for batch in DataLoader(torch.tensor([[1.0, 1], [rank, 0], [1, 1]])):
+                if not batch.any():  # cause
+                    raise Stop
+                train_step(batch)
+        finally:
+            dist.destroy_process_group()
+    """),
     "a spawned rank that exits before it joins": ("plain", "rank-died", [1], """
         def claim(rank):
             if rank == 1:

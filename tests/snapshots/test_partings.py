@@ -527,6 +527,21 @@ def test_ranks_that_stay_in_step_get_no_finding():
     assert findings(stalled(body)) == []
 
 
+@pytest.mark.parametrize("traced", [True, False], ids=["recorded", "inferred"])
+def test_a_loop_that_only_one_end_of_a_message_has_is_no_parting(traced):
+    body = """
+        def first(items):
+            for item in items:
+                dist.recv([0], 1)
+        def last():
+            dist.send([0], 0)
+            dist.recv([0], 0)
+        first([x for x in (1, 2) if random.random() < 2]) if rank == 0 else last()
+    """
+    (finding,) = findings(stalled(body, size=2, traced=traced))
+    assert finding.kind == "wait-cycle"
+
+
 def test_without_source_the_calls_are_still_compared():
     (finding,) = findings(replace(stalled(CASES["break on the data"][-1]), sources={}))
     assert (finding.kind, finding.culprits) == ("collective-mismatch", (1,))

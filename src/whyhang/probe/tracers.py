@@ -69,6 +69,10 @@ def is_ours(frame: FrameType) -> bool:
     return getattr(frame.f_trace, "__module__", None) == __name__
 
 
+def _name(error: type) -> str:
+    return "SystemExit" if issubclass(error, SystemExit) else error.__name__
+
+
 def _is_users(frame: FrameType) -> bool:
     """But for lambdas and comprehensions, which are part of their line, and generated kernels."""
     code, module = frame.f_code, frame.f_globals.get("__name__")
@@ -135,7 +139,7 @@ class _Monitor:
     # These three come from libraries too, and cannot be switched off there.
     def _raises(self, code: CodeType, _: int, error: BaseException) -> None:
         if id(code) in self._tables:
-            self._record(code, (sys._getframe(1).f_lineno or 0, type(error).__name__))
+            self._record(code, (sys._getframe(1).f_lineno or 0, _name(type(error))))
 
     def _unwinds(self, code: CodeType, _: int, error: BaseException) -> None:
         if id(code) in self._tables:
@@ -189,5 +193,5 @@ class _TraceFunction:
         elif event == "return":
             self._record(frame.f_code, LEFT)
         else:
-            self._record(frame.f_code, (frame.f_lineno or 0, given[0].__name__))
+            self._record(frame.f_code, (frame.f_lineno or 0, _name(given[0])))
         return frame.f_trace

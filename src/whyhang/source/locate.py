@@ -6,7 +6,7 @@ import ast
 import builtins
 from dataclasses import dataclass, field
 
-from whyhang.model.code import Frame, Stack
+from whyhang.model.code import Frame, Stack, passes_through
 from whyhang.source.flow import Node, Role, spelling
 from whyhang.source.module import Function
 from whyhang.source.project import Project, Site
@@ -41,6 +41,21 @@ def locate(project: Project, stack: Stack, inside: str = "") -> Path:
     if (path := project.located.get((stack, inside))) is None:
         path = project.located[stack, inside] = _locate(project, stack, inside)
     return tuple(path)
+
+
+def from_the_hand_over(project: Project, stack: Stack) -> Path:
+    """As `locate`; on a thread, from the call that gave it its function, if only one can have."""
+    path = locate(project, stack)
+    if not path or not passes_through(stack, "threading.py"):
+        return path
+    givers = [
+        Point(function, function.node_of(call))
+        for function in project.functions
+        for call in function.calls
+        for given in (*call.args, *(keyword.value for keyword in call.keywords))
+        if spelling(given).rpartition(".")[2] == path[0].function.name
+    ]
+    return (*givers, *path) if len(givers) == 1 else path
 
 
 def callers_on(path: Path) -> tuple[Site, ...]:

@@ -11,7 +11,7 @@ from whyhang.diagnose.membership.ranks import is_gone
 from whyhang.diagnose.pairing import Pairing
 from whyhang.diagnose.parting import backward, deeds, inferred, root, variables
 from whyhang.diagnose.parting.pair import MOST_COMPARED, Conflict, Pair
-from whyhang.diagnose.parting.result import Deed, Parting, Support
+from whyhang.diagnose.parting.result import Deed, Differs, Parting, Support
 from whyhang.diagnose.parting.trails import Trails
 from whyhang.diagnose.parting.walk import Entries
 from whyhang.diagnose.waiting.graph import WaitGraph
@@ -77,16 +77,11 @@ class _Search:
 
     def _between(self, pair: Pair) -> Parting | None:
         trails = self._trails(pair)
+        seen: Differs = trails.differ_at if trails else lambda _: None
         found = trails.parting() if trails else None
         if found is None or found.deed is Deed.DETOUR:
-            guesses = inferred.find(self._project, self._members, pair)
-            likely = (
-                each
-                for each in guesses
-                if self._holds(each, pair)
-                and not (trails and trails.differ_at(each.point) is False)
-            )
-            guess = next(likely, None)
+            guesses = inferred.find(self._project, self._members, pair, seen)
+            guess = next((each for each in guesses if self._holds(each, pair)), None)
             is_firm = guess is not None and guess.support >= Support.TRACED
             silent = None if is_firm else backward.find(self._project, pair)
             found = silent or (guess if is_firm or not found else found)
@@ -94,13 +89,9 @@ class _Search:
             return None
 
         def differs(point: Point) -> bool | None:
-            seen = trails.differ_at(point) if trails else None
-            numbers = [rank.number for rank in pair.ranks]
-            return (
-                variables.by_rank(self._project, self._members, point, numbers)
-                if seen is None
-                else seen
-            )
+            if (known := seen(point)) is not None:
+                return known
+            return variables.by_rank(self._project, self._members, point, pair)
 
         found = deeds.against_the_routine(found, pair)
         return replace(found, root=root.find(self._project, found, differs))

@@ -14,14 +14,15 @@ from dataclasses import dataclass, replace
 from whyhang.diagnose.membership import Membership
 from whyhang.diagnose.parting import deeds, variables
 from whyhang.diagnose.parting.pair import Pair
-from whyhang.diagnose.parting.result import Deed, Parting, Side, Support, When
+from whyhang.diagnose.parting.result import Deed, Differs, Parting, Side, Support, When
 from whyhang.model.code import Stack, passes_through, user_frames
 from whyhang.model.events import Act, Event, State
 from whyhang.source import counters, evaluate, handlers
 from whyhang.source.flow import TAKEN, Node, Role, spelling
 from whyhang.source.jumps import loops_around
 from whyhang.source.knowledge import Origin
-from whyhang.source.locate import Path, Point, locate
+from whyhang.source.locate import Path, Point, from_the_hand_over, locate
+from whyhang.source.module import Function
 from whyhang.source.project import Project
 
 _MOST_SLIPS = 6
@@ -38,7 +39,7 @@ class Standing:
     recent: tuple[Event, ...]  # since the last call that both had made
 
 
-def find(project: Project, members: Membership, pair: Pair) -> Iterator[Parting]:
+def find(project: Project, members: Membership, pair: Pair, differs: Differs) -> Iterator[Parting]:
     """The best supported first."""
     found = []
     for calls_ago, both in _moments(members, pair):
@@ -48,6 +49,9 @@ def find(project: Project, members: Membership, pair: Pair) -> Iterator[Parting]
                 batches = (e.batch for e in reversed(caller.events) if e.act is Act.BATCH)
                 when = When(calls_ago, next(batches, 0) if calls_ago else 0)
                 found += [replace(each, when=when)] if is_a_slip or not calls_ago else []
+    found = [each for each in found if differs(each.point) is not False]
+    if any(differs(each.point) for each in found):
+        found = [each for each in found if each.support > Support.ONLY_WAY or differs(each.point)]
     if len({each.path for each in found}) > 1 or not members.world.sight.has_history:
         found = [each for each in found if each.support > Support.ONLY_WAY]
     # Of equals, the earlier one, and then the one that is nearest to the call.
@@ -120,10 +124,13 @@ class _Candidates:
         self._project, self._members, self._caller, self._absent = project, members, caller, absent
 
     def over_the_call(self) -> Iterator[Parting]:
-        mine = locate(self._project, self._caller.stack) if self._caller.side.call else ()
-        theirs = locate(self._project, self._absent.stack)
-        for depth, point in enumerate(mine):
+        mine, theirs = (
+            from_the_hand_over(self._project, each.stack) for each in (self._caller, self._absent)
+        )
+        for depth, point in enumerate(mine if self._caller.side.call else ()):
             function, flow = point.function, point.function.flow
+            if self._is_a_message() and not self._has_been_in(function):
+                break  # the two ends of a message often run different code
             is_beside = len(theirs) > depth and theirs[:depth] == mine[:depth]
             there = theirs[depth].node if is_beside and theirs[depth].function is function else None
             for branch, edge in self._branches_over(point):
@@ -231,10 +238,17 @@ class _Candidates:
     def _has_been_answered(self) -> bool:
         """The same message has got through before, so the ranks' roles are not at fault."""
         *earlier, last = self._caller.events
-        is_a_message = last.call is not None and last.call.lane.is_pairwise
-        return is_a_message and any(
-            e.stack == last.stack and e.state is State.DONE for e in earlier
+        return self._is_a_message() and any(
+            event.stack == last.stack and event.state is State.DONE for event in earlier
         )
+
+    def _is_a_message(self) -> bool:
+        call = self._caller.events[-1].call
+        return call is not None and call.lane.is_pairwise
+
+    def _has_been_in(self, function: Function) -> bool:
+        stacks = {self._absent.stack, *(event.stack for event in self._absent.events)}
+        return any(p.function is function for each in stacks for p in locate(self._project, each))
 
     def _is_stale(self) -> bool:
         """The values are those of the stall, and the absent rank has been through other turns."""

@@ -49,6 +49,11 @@ class Onward:
                 return TAKEN if site.step is Step.LINE and site.line in head.body else NOT_TAKEN
         return None
 
+    def halts(self, branch: Point, edge: int, depth: int) -> bool:
+        roles = {node.role for node in branch.function.flow.arm(branch.node, edge)}
+        raised = {site.type for _, site in self.walk.onward(self.at, depth)}
+        return self.side.call is None and (Role.HALT in roles or "SystemExit" in raised)
+
     def calls_on_first_pass(self, depth: int, line: int) -> bool:
         lines = [site.line for at, site in self.walk.onward(self.at, depth) if at < self.until]
         return line not in lines or all(each >= line for each in lines)
@@ -118,9 +123,8 @@ class Meeting:
             edge: way.side for edge, way in zip(edges, self.ways, strict=True) if edge is not None
         }
         paths = {e: path for e, side in sides.items() if (path := self._under(point, e, side))}
-        for edge, side in sides.items():
-            halts = any(n.role is Role.HALT for n in point.function.flow.arm(point.node, edge))
-            if halts and not paths and side.call is None and sides[1 - edge].call:
+        for edge, way, other in zip(edges, self.ways, self.ways[::-1], strict=True):
+            if edge is not None and not paths and other.side.call and way.halts(point, edge, depth):
                 paths[1 - edge] = (point,)
         path = next(iter(paths.values()), None)
         if path is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
@@ -12,6 +13,8 @@ from whyhang.source.chains import Chain
 from whyhang.source.fetches import Fetch
 from whyhang.source.flow import TAKEN
 from whyhang.source.locate import Path, Point
+
+Differs = Callable[[Point], bool | None]  # whether the ranks took a branch differently, if known
 
 
 class Deed(Enum):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from whyhang.diagnose.parting.result import Deed, Parting, Root
+from whyhang.diagnose.parting.result import Deed, Differs, Parting, Root
 from whyhang.source import definitions, handlers
 from whyhang.source.chains import Aspect, Chain, Hop, Question, Step
 from whyhang.source.definitions import Definition
@@ -18,7 +18,6 @@ from whyhang.source.module import Function
 from whyhang.source.origins import Tracer, trace_branch
 from whyhang.source.project import Project
 
-Differs = Callable[[Point], bool | None]  # whether the ranks took a branch differently, if known
 _DEEPEST = 3
 
 

@@ -1,6 +1,7 @@
 """What is known on a rank when a branch's condition is worked out for it."""
 
 from whyhang.diagnose.membership import Membership
+from whyhang.diagnose.parting.pair import Pair
 from whyhang.model.process import Values
 from whyhang.source import evaluate
 from whyhang.source.evaluate import Known
@@ -19,11 +20,13 @@ def known(members: Membership, number: int, function: Function | None = None) ->
     return Known(number, members.world.size, values, int(local) if local.isdecimal() else None)
 
 
-def by_rank(project: Project, members: Membership, point: Point, numbers: list[int]) -> bool | None:
+def by_rank(project: Project, members: Membership, point: Point, pair: Pair) -> bool | None:
     """Whether the ranks' numbers alone send them different ways at a test."""
     if point.node.role is not Role.TEST or (test := point.node.test) is None:
         return None
-    truths = {evaluate.truth(project, test, point.function, known(members, n)) for n in numbers}
+    truths = {
+        evaluate.truth(project, test, point.function, known(members, r.number)) for r in pair.ranks
+    }
     return None if None in truths else len(truths) > 1
 
 
