@@ -151,7 +151,7 @@ CASES = {
                 model(torch.ones(1, 2)).sum().backward()
                 sharded.step()  # cause
     """),
-    "an extra step as the second forward": ("forked", "divergent-branch", [0], """
+    "an extra step as the second forward": ("forked", "divergent-branch", [1], """
         for batch in torch.tensor([[1.0, 1], [5, 5], [1, 1], [1, 1], [1, 1], [1, 1]])[rank::2].split(1):
             train_step(batch)
             if batch.sum() > 9:  # cause

@@ -22,7 +22,6 @@ from whyhang.source.flow import TAKEN, Node, Role, spelling
 from whyhang.source.jumps import loops_around
 from whyhang.source.knowledge import Origin
 from whyhang.source.locate import Path, Point, from_the_hand_over, locate
-from whyhang.source.module import Function
 from whyhang.source.project import Project
 
 _MOST_SLIPS = 6
@@ -122,20 +121,26 @@ class _Candidates:
         self, project: Project, members: Membership, caller: Standing, absent: Standing
     ) -> None:
         self._project, self._members, self._caller, self._absent = project, members, caller, absent
+        stacks = {absent.stack, *(event.stack for event in absent.events)}
+        self._visited = {locate(project, stack) for stack in stacks}
 
     def over_the_call(self) -> Iterator[Parting]:
         mine, theirs = (
             from_the_hand_over(self._project, each.stack) for each in (self._caller, self._absent)
         )
-        for depth, point in enumerate(mine if self._caller.side.call else ()):
+        call = self._caller.side.call and self._caller.side.call.call
+        for depth, point in enumerate(mine if call else ()):
             function, flow = point.function, point.function.flow
-            if self._is_a_message() and not self._has_been_in(function):
+            has_been_in = any(p.function is function for each in self._visited for p in each)
+            if self._is_a_message() and not has_been_in:
                 break  # the two ends of a message often run different code
             is_beside = len(theirs) > depth and theirs[:depth] == mine[:depth]
             there = theirs[depth].node if is_beside and theirs[depth].function is function else None
             for branch, edge in self._branches_over(point):
                 path = (*mine[:depth], replace(point, node=branch))
                 own, other = (flow.arm(branch, way) for way in (edge, 1 - edge))
+                if self._took_it_once(path, own - other):
+                    continue
                 if there not in own - other or self._may_have_gone_round(path, edge, there):
                     calls = there in other - own and self._absent.side.call is not None
                     yield from self._at_branch(path, edge, {edge, 1 - edge} if calls else {edge})
@@ -158,11 +163,16 @@ class _Candidates:
                 ):
                     yield outer, 1 - edge
 
+    def _took_it_once(self, path: Path, under: frozenset[Node]) -> bool:
+        """The absent rank has been under a branch that no loop or framework comes back to."""
+        if any(map(loops_around, path)) or not all(point.direct for point in path[1:]):
+            return False
+        at = len(path) - 1
+        return any(p[:at] == path[:at] and p[at:] and p[at].node in under for p in self._visited)
+
     def _may_have_gone_round(self, path: Path, edge: int, there: Node | None) -> bool:
         """It is under the same edge now, but in a later turn."""
         branch = path[-1]
-        if not any(map(loops_around, path)) and all(point.direct for point in path[1:]):
-            return False
         if branch.node.role is Role.LOOP:
             return self._is_ahead() or (there is not None and there.next == [branch.node])
         return self._is_ahead() or (
@@ -245,10 +255,6 @@ class _Candidates:
     def _is_a_message(self) -> bool:
         call = self._caller.events[-1].call
         return call is not None and call.lane.is_pairwise
-
-    def _has_been_in(self, function: Function) -> bool:
-        stacks = {self._absent.stack, *(event.stack for event in self._absent.events)}
-        return any(p.function is function for each in stacks for p in locate(self._project, each))
 
     def _is_stale(self) -> bool:
         """The values are those of the stall, and the absent rank has been through other turns."""
