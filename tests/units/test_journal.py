@@ -141,3 +141,9 @@ def test_source_that_is_missing_huge_or_no_file_is_passed_over(tmp_path):
     sources = Sources()
     sources.keep(str(tmp_path / name) for name in ("huge.py", "pipe.py", "missing.py"))
     assert sources.texts == {}
+
+
+def test_the_standard_library_of_another_python_is_not_the_users(tmp_path):
+    roster = read(tmp_path)
+    assert roster.library_path("/envs/job/lib/python3.13/queue.py") == "queue.py"
+    assert roster.library_path("/project/queue.py") is None

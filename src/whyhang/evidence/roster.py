@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from whyhang.evidence import procfs
+from whyhang.evidence import frames, procfs
 from whyhang.evidence.journal import Journal, Membership
 from whyhang.evidence.notes import WorldNote
 from whyhang.evidence.versions import OtherVersion
@@ -233,7 +233,8 @@ class Roster:
             return None
         roots = {root for journal in journals for root in journal.library_roots}
         inside = [file.removeprefix(root) for root in roots if file.startswith(root)]
-        return min(filter(None, (*inside, files.library_path(file))), key=len, default=None)
+        by_path = files.library_path(file) or frames.library_of(file)  # of another Python than ours
+        return min(filter(None, (*inside, by_path)), key=len, default=None)
 
     def most_ranks_at_once(self) -> int:
         """A rank that is restarted counts once, as does a process that execs or joins again."""
