@@ -9,7 +9,7 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.pairing.slots import Slot
 from whyhang.diagnose.phrases import describe
 from whyhang.model import words
-from whyhang.model.code import Span
+from whyhang.model.code import Span, Stack, user_frames
 from whyhang.model.events import Carries, Event
 from whyhang.model.finding import Evidence, Finding, Kind
 from whyhang.source.flow import Role
@@ -28,12 +28,14 @@ def find(case: Case) -> Finding | None:
     made = describe.span_of(case, slot.events[sides[0][0]].stack)
     suspects = ((side, span) for side in sides for span in _tests_over_groups(case, slot, side[0]))
     culprits, test = next(suspects, (sides[0], None))
+    is_reordered = test is None and len({_creations(case, n) for n in slot.events}) == 1
+    how = "in different orders" if is_reordered else "a different number of times"
     return Finding(
-        kind=KIND,
+        kind=Kind.COLLECTIVE_MISMATCH if is_reordered else KIND,
         culprits=tuple(culprits),
         cause=test or made,
-        summary=f"{words.ranks(sides[0])} and {words.ranks(sides[-1])} have called new_group a "
-        "different number of times, so they do not find each other in their next group",
+        summary=f"{words.ranks(sides[0])} and {words.ranks(sides[-1])} have called new_group "
+        f"{how}, so they do not find each other in their next group",
         fix="call `dist.new_group` on every rank, for every group and in the same order, also on "
         "the ranks that are not in it",
         evidence=Evidence(
@@ -43,6 +45,11 @@ def find(case: Case) -> Finding | None:
             "torch names a group by how many were made before it, and its members meet by name",
         ),
     )
+
+
+def _creations(case: Case, number: int) -> frozenset[Stack]:
+    made = (e for e in case.ranks[number].events if e.call and e.call.op == "new_group")
+    return frozenset(user_frames(event.stack) for event in made)
 
 
 def _tests_over_groups(case: Case, slot: Slot, number: int) -> Iterator[Span]:
