@@ -163,6 +163,10 @@ CASES = {
             alone = dist.new_group([1])
         dist.barrier(dist.new_group([0, 1]))
     """),
+    "groups that are made in each rank's own order": ("forked", "collective-mismatch", [0], """
+        for members in ([[0, 1], [1]], [[1], [0, 1]])[rank]:
+            dist.new_group(members)  # cause
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause

@@ -65,9 +65,8 @@ def find(snapshot: Snapshot, members: Membership, pairing: Pairing) -> WaitGraph
 
 
 def _counts(wait: HostWait, rank: Rank) -> bool:
-    """A rank that has left waits for nobody, unless a failed call sent it to its `finally`."""
-    has_failed = any(event.state.is_failure for task in wait.tasks for event in task.events)
-    return not has_left(rank) or bool(wait.thread and wait.tasks) or has_failed
+    """A rank that has left waits for nobody, unless an error sent it to its `finally`."""
+    return not has_left(rank) or bool(wait.thread and wait.tasks) or rank.process.fatal is not None
 
 
 def _front(number: int, held: Sequence[HostWait], likely: Blocking, peers: Peers) -> Wait | None:

@@ -101,7 +101,8 @@ class Hosts:
 
     def _last_issued(self) -> Task | None:
         """If that is the last thing that the rank has done."""
-        last = next(event for event in reversed(self._rank.events) if event.act is not Act.RAISED)
+        effects = (Act.RAISED, Act.DESTROY) if self._rank.process.fatal else (Act.RAISED,)
+        last = next(event for event in reversed(self._rank.events) if event.act not in effects)
         issued = (task for task in reversed(self._calls) if task.events[-1] is last)
         return next(issued, None) if last.state is State.ISSUED else None
 
