@@ -542,6 +542,23 @@ def test_a_loop_that_only_one_end_of_a_message_has_is_no_parting(traced):
     assert finding.kind == "wait-cycle"
 
 
+@pytest.mark.parametrize("traced", [True, False], ids=["recorded", "inferred"])
+def test_a_message_to_a_third_rank_is_no_extra_call(traced):
+    body = """
+        workers = dist.new_group([0, 1])
+        def serve():
+            dist.send([0], 1)
+        def work():
+            for shard in list(range(2)):
+                dist.all_reduce(group=workers)
+                if rank == 0:
+                    dist.send([0], 2)
+        serve() if rank == 2 else work()
+    """
+    (finding,) = findings(stalled(body, traced=traced))
+    assert (finding.kind, finding.culprits) == ("wait-cycle", (0, 1, 2))
+
+
 def test_without_source_the_calls_are_still_compared():
     (finding,) = findings(replace(stalled(CASES["break on the data"][-1]), sources={}))
     assert (finding.kind, finding.culprits) == ("collective-mismatch", (1,))

@@ -71,6 +71,20 @@ RECORDED = {
                 continue
         dist.barrier()
     """),
+    "a server that refuses a request": (CAUGHT, [0], "caught KeyError", """
+        def serve():
+            for request in range(4):
+                try:
+                    {0: 0, 1: 1}[request]
+                except KeyError:  # cause
+                    dist.recv([0], 1)
+                    continue
+                dist.broadcast([0], 1)
+        def push():
+            for request in range(4):
+                dist.broadcast([0], 1)
+        push() if rank else serve()
+    """),
     "a raise under a test": (CAUGHT, [0], "caught ValueError", """
         def check(step):
             if (rank, step) == (0, 1):
@@ -103,6 +117,23 @@ ROOTS = {
         while step < 8:
             dist.all_reduce()
             step += 1
+        dist.barrier()
+    """,
+    "an interval that one rank passes on to another object": """
+        class Clock:
+            every = 2
+            def is_due(self, step):
+                return step % self.every == 0
+        class Runner:
+            def tune(self, clock):
+                self.clock = clock
+                self.clock.every = 3
+        clock = Clock()
+        if rank == 0:  # cause
+            Runner().tune(clock)
+        for step in range(1, 7):
+            if clock.is_due(step):
+                dist.all_reduce()
         dist.barrier()
     """,
     "a first epoch that one rank reads": """

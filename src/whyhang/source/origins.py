@@ -253,7 +253,8 @@ class Tracer:
         far = [
             made
             for storer, store in (self._project.stores(name) if from_entry else ())
-            if not (owner and storer.owner and storer.owner is not owner[1] and not owner[1].bases)
+            if spelling(store.value) != "self"
+            or not (owner and storer.owner and storer.owner is not owner[1] and not owner[1].bases)
             for made in definitions.anywhere(spelling(store), storer)
         ]
         for made in dict.fromkeys(near + far):

@@ -83,7 +83,7 @@ class _Search:
             guesses = inferred.find(self._project, self._members, pair, seen)
             guess = next((each for each in guesses if self._holds(each, pair)), None)
             is_firm = guess is not None and guess.support >= Support.TRACED
-            silent = None if is_firm else backward.find(self._project, pair)
+            silent = None if is_firm else backward.find(self._project, pair, seen)
             found = silent or (guess if is_firm or not found else found)
         if found is None or not self._holds(found, pair):
             return None
@@ -108,6 +108,10 @@ class _Search:
         """A rank that is still at work may call from another line, and stages differ by design."""
         if self._pairing.mismatch:
             return True
+        caller = parting.culprit if parting.deed is Deed.EXTRA_CALL else parting.other
+        at = int(caller.rank == pair.ranks[1].number)
+        if caller.call and not pair.needs_both(at, caller.call.call):
+            return False  # it waits for a third rank
         waits = [self._graph.waits.get(rank.number) for rank in pair.ranks]
         if all(wait and wait.call.lane.is_pairwise for wait in waits) and self._graph.cycle:
             return parting.chain is not None and parting.chain.origin is not Origin.RANK

@@ -4,7 +4,7 @@ import ast
 import itertools
 
 from whyhang.diagnose.parting.pair import Pair
-from whyhang.diagnose.parting.result import Deed, Parting, Side, Support
+from whyhang.diagnose.parting.result import Deed, Differs, Parting, Side, Support
 from whyhang.model.code import user_frames
 from whyhang.model.events import Act, Event
 from whyhang.source.flow import Role
@@ -13,7 +13,7 @@ from whyhang.source.origins import trace_branch
 from whyhang.source.project import Project
 
 
-def find(project: Project, pair: Pair) -> Parting | None:
+def find(project: Project, pair: Pair, differs: Differs) -> Parting | None:
     """No line of the user's makes those calls, so the source is asked what can turn them off."""
     passes = [_reductions(pair.events(at)) for at in (0, 1)]
     differing = (both for both in zip(*passes, strict=False) if both[0] != both[1])
@@ -25,8 +25,9 @@ def find(project: Project, pair: Pair) -> Parting | None:
     for function in project.functions:
         for part in filter(_keeps_gradients_local, function.parts):
             for branch, edge in function.flow.guards(function.node_of(part)):
-                if branch.role is Role.TEST and (chain := trace_branch(project, branch, function)):
-                    path = (Point(function, branch),)
+                path, chain = (Point(function, branch),), trace_branch(project, branch, function)
+                seen = differs(path[0])
+                if branch.role is Role.TEST and (seen or (chain and seen is None)):
                     return Parting(path, Deed.NO_GRADIENTS, odd, usual, Support.TRACED, edge, chain)
     return None
 

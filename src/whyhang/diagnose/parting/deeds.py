@@ -46,7 +46,8 @@ def against_the_routine(parting: Parting, pair: Pair) -> Parting:
     if call is None or parting.deed not in (Deed.EXTRA_CALL, Deed.SKIPPED):
         return parting
     made = Counter(user_frames(a.stack) for a, b in pair.paired if a.stack == b.stack)
-    is_usual = user_frames(call.stack) in made
+    visited = [{user_frames(event.stack) for event in pair.events(at)} for at in (0, 1)]
+    is_usual = all(user_frames(call.stack) in each for each in visited)
     has_looped = max(made.values(), default=0) > 2 and any(map(loops_around, parting.path))
     is_new = not is_usual and parting.jump is None and (has_looped or parting.chain is None)
     if is_usual if is_extra else is_new:

@@ -58,7 +58,8 @@ class Trails:
         if not self._is_whole and not (early and _stands_alone(early)):
             early = self._before_the_ring() or early
         if early is None or early.deed is Deed.OTHER_CALL:
-            return far.detour() or early or (late if late and late.chain else None)
+            odd = far.detour() or self._first_catch()
+            return odd or early or (late if late and late.chain else None)
         return early
 
     def _meeting(self, start: _Start, ends: list[int | None]) -> Meeting:
@@ -101,6 +102,20 @@ class Trails:
                         )
                     )
                     return replace(found, when=self._first_run(more, place, edge))
+        return None
+
+    def _first_catch(self) -> Parting | None:
+        """Ranks in different roles share no lines, so each is compared with its earlier turns."""
+        sides = [Side(r.number, e) for r, e in zip(self._pair.ranks, self._pair.stops, strict=True)]
+        for at, entries in enumerate(self._entries):
+            total = entries.counts_at(len(entries.numbers))
+            for call in {e.stack: e for e in self._pair.events(at) if e.call}.values():
+                for path, edge, place in self._ways_round(locate(self._project, call.stack)):
+                    error = edge is None and total[place] == 1 and entries.caught_at(place, call)
+                    if error and call is not sides[at].call:
+                        return deeds.at_handler(
+                            self._project, path, sides[at], sides[1 - at], Support.RECORDED, error
+                        )
         return None
 
     def _ways_round(self, path: Path) -> Iterator[tuple[Path, int | None, Place]]:

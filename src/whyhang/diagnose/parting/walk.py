@@ -12,8 +12,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from whyhang.model.code import Stack, passes_through
+from whyhang.model.code import Frame, Stack, passes_through
 from whyhang.model.events import Event
+from whyhang.model.process import Raised
 from whyhang.model.snapshot import Rank
 from whyhang.model.trail import EVENT, Site, Step, Trail
 from whyhang.source import budget, lines
@@ -46,6 +47,16 @@ class Entries:
             if site.step is Step.LINE:
                 counts[site.file, site.line] += site.count - later[number]
         return counts
+
+    def caught_at(self, handler: Place, since: Event) -> Raised | None:
+        """The exception that led to this line, if it has run since."""
+        first = None
+        for site in filter(None, map(self.sites.get, self.numbers[self.index(since) or 0 :])):
+            if site.step is Step.RAISE and not (first and first.type == site.type):
+                first = site
+            elif first and site.step is Step.LINE and (site.file, site.line) == handler:
+                return Raised(first.type, (Frame(first.file, "", None, first.line),))
+        return None
 
 
 @dataclass
