@@ -65,7 +65,7 @@ mine, theirs = ones(2**24), ones(2**24)
 dist.send(mine, 1 - rank)  # cause
 dist.recv(theirs, 1 - rank)
 """),
-    "a batch of messages that one rank skips": ("divergent-branch", [0], """
+    "a batch of messages that one rank skips": ("divergent-branch", [1], """
 for step in range(3):
     if step + rank < 3:  # cause
         messages = [dist.P2POp(op, ones(), 1 - rank) for op in (dist.isend, dist.irecv)]
