@@ -33,7 +33,7 @@ class Server:
         jobs.env = VARIANTS.get(variant, OFF)
         coverage = ["-m", "coverage", "run", f"--data-file={jobs.folder}/coverage"]
         command = [PYTHON, *(coverage if variant == "coverage.py" else ()), JOB, str(ranks)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": None}
         if variant.startswith("whyhang"):
             self.process = jobs.start(command, *variant.split()[1:], **pipes)
         else:
