@@ -16,16 +16,22 @@ from .journal import Journal
 class Progress:
     def __init__(self, journal: Journal, models: Models, mark: Callable[[], object]) -> None:
         self._journal, self._models, self._mark_on_device = journal, models, mark
+        self._asked = self._ran_out = (0, 0, 0)  # an iterator's id, its batch and the event
 
     def batch_begins(self, arguments: Arguments, _: Keywords) -> int:
         number = (arguments[0]._num_yielded + 1) % 2**32
-        return self._journal.mark(layout.BATCH, layout.ENTERED, number)
+        if self._ran_out == (id(arguments[0]), number, self._journal.head):
+            return 0  # asking again and again for what has run out is no progress
+        serial = self._journal.mark(layout.BATCH, layout.ENTERED, number)
+        self._asked = id(arguments[0]), number, serial
+        return serial
 
     def batch_ends(self, serial: int, _: Any) -> None:
         self._journal.set_state(serial, layout.DONE)
 
     def batch_fails(self, serial: int | None, error: BaseException) -> None:
         if isinstance(error, StopIteration):
+            self._ran_out = self._asked
             self._journal.set_state(serial or 0, layout.EXHAUSTED)
         else:
             self._journal.set_state(serial or 0, layout.FAILED)
