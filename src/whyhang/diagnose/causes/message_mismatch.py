@@ -1,4 +1,4 @@
-"""On NCCL, a message must also be exactly as long as its receive."""
+"""A message must also fit its receive: on NCCL exactly, and on gloo it must not be longer."""
 
 from whyhang.diagnose.case import Case
 from whyhang.diagnose.phrases import describe
@@ -29,6 +29,8 @@ def find(case: Case) -> Finding | None:
             describe.excerpt(case, span, f"on rank {number}")
             + describe.excerpt(case, other_span, f"paired with this, on rank {peer}"),
             describe.table(case, culprits),
-            why="NCCL pairs messages by their order, and does not compare their sizes",
+            why="gloo aborts a rank that gets a longer message than it has room for"
+            if wait.call.lane.blocks_host
+            else "NCCL pairs messages by their order, and does not compare their sizes",
         ),
     )

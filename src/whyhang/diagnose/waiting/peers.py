@@ -136,12 +136,7 @@ class Peers:
         peer, theirs = frozenset([call.peer]), _opposite(call.lane, number)
         if not self._pairing.has_reached(call.peer, theirs, call.position):
             return Meeting(absent=peer)
-        if call.peer not in self._messages:
-            events = (e for e in self.ranks[call.peer].events if e.call and e.call.lane.is_pairwise)
-            self._messages[call.peer] = {
-                (e.call.lane, e.call.position): e for e in events if e.call
-            }
-        other = self._messages[call.peer].get((theirs, call.position))
+        other = self._other_end(number, call)
         task = self._tasks.get(id(other))
         if task and self._has_died_in(task):
             return Meeting(lost=peer)
@@ -150,8 +145,35 @@ class Peers:
             return Meeting(differing=peer, queued=queued, other_end=other)
         return Meeting(queued=queued)
 
+    def _other_end(self, number: int, call: Call) -> Event | None:
+        """By order alone."""
+        if call.peer not in self._messages:
+            events = (e for e in self.ranks[call.peer].events if e.call and e.call.lane.is_pairwise)
+            self._messages[call.peer] = {
+                (e.call.lane, e.call.position): e for e in events if e.call
+            }
+        return self._messages[call.peer].get((_opposite(call.lane, number), call.position))
+
+    def _has_used_up(self, number: int, call: Call) -> bool:
+        """Its earlier messages have met all of the peer's, even those that nobody waited for."""
+        counts = self.ranks[call.peer].counts
+        made = counts.get(_opposite(call.lane, number), 0)
+        own = [each for task in self._backlogs[number].tasks for each in task.calls]
+        return (
+            made is not None
+            and made <= call.position
+            and _opposite(call.lane, -1) not in counts
+            and not any(each.lane == call.lane and each.position != call.position for each in own)
+        )
+
     def _message(self, number: int, call: Call) -> Meeting:
         peers = frozenset(call.lane.members if call.peer < 0 else [call.peer]) - {number}
+        if call.peer in self.ranks and call.op == "recv" and self.ranks[number].process.has_died:
+            other = self._other_end(number, call)  # gloo aborts on a message that is too long
+            if other and other.call and other.call.tag == call.tag and other.call.size > call.size:
+                return Meeting(differing=peers, other_end=other)
+        if call.peer in self.ranks and self._has_used_up(number, call):
+            return Meeting(absent=peers)
         lanes = (_opposite(call.lane, number), _opposite(call.lane, -1))
         is_met = any(
             theirs.lane in lanes and theirs.tag == call.tag and not task.events[0].state.is_failure
