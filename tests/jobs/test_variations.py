@@ -167,6 +167,22 @@ CASES = {
         for members in ([[0, 1], [1]], [[1], [0, 1]])[rank]:
             dist.new_group(members)  # cause
     """),
+    "a loader that is asked again after its end": ("forked", "stuck-in-code", [0], """
+        batches = iter(DataLoader(torch.ones(1 + rank, 2)))
+        next(batches)
+        while next(batches, None) is None: pass  # cause
+        dist.barrier()
+    """),
+    "two receives, after a send that nobody has waited for": ("forked", "wait-cycle", [0, 1], """
+        message = torch.ones(2)
+        sent = dist.isend(message, 1) if rank == 0 else dist.recv(message, 0)
+        dist.recv(torch.ones(2), 1 - rank)  # cause
+    """),
+    "a message that is longer than its receive": ("torchrun", "collective-mismatch", [0, 1], """
+        if rank == 0:
+            dist.send(torch.ones(8), 1)
+        dist.recv(torch.ones(2), 1 - rank)  # cause
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause
@@ -197,3 +213,18 @@ def test_the_kind_the_ranks_and_the_line_are_named(jobs, name):
 def test_a_rank_that_left_before_the_others_wrap_a_model_is_named(jobs):
     result = jobs.run(jobs.forked(script("[lambda: None, lambda: DDP(nn.Linear(2, 1))][rank]()")))
     assert result.verdict[:2] == ("rank-died", [0]), result.stderr
+
+
+def test_an_error_that_skips_what_another_rank_polls_for_is_named(jobs):
+    text = script("""
+    for name in "abc":
+        try:
+            while rank and not os.path.exists(name):
+                time.sleep(0.05)
+            open({"a": "a", "c": "c"}[name], "w").close()
+            dist.barrier()
+        except KeyError:  # cause
+            pass
+    """)
+    result = jobs.run(jobs.forked(text), "--trace", "--timeout", "5")
+    assert result.verdict == ("swallowed-exception", [0], marked_line(text)), result.stderr

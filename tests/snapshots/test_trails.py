@@ -85,6 +85,28 @@ RECORDED = {
                 dist.broadcast([0], 1)
         push() if rank else serve()
     """),
+    "a leader that has nothing to pass on": (BRANCH, [0], "skipped", """
+        def lead(count):
+            if count:  # cause
+                dist.broadcast([1], 0)
+        for count in eval("[1, 2, 0, 1]"):
+            if rank == 0:
+                lead(count)
+            else:
+                dist.broadcast([0], 0)
+            dist.all_reduce()
+    """),
+    "a continue that gets to the next pass sooner": (BRANCH, [1], "skipped", """
+        def stream():
+            while True:
+                dist.broadcast([1], 0)
+                for at in range(3):
+                    if eval("(rank, at) == (1, 2)"):  # cause
+                        continue
+                    yield at
+        for _ in zip(range(9), stream()):
+            dist.all_reduce()
+    """),
     "a raise under a test": (CAUGHT, [0], "caught ValueError", """
         def check(step):
             if (rank, step) == (0, 1):
@@ -200,6 +222,33 @@ def test_the_decision_at_the_root_is_named_and_no_edit_hides_it(name, traced):
     assert (finding.kind, finding.culprits, finding.edits) == (BRANCH, (0,), ())
     assert finding.cause.line == marked_line(source_of(ROOTS[name]))
     assert len(finding.evidence.excerpts) == 2
+
+
+def test_the_same_fault_in_two_groups_has_a_culprit_in_each():
+    body = """
+        mine = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+        for _ in range(eval("2 - rank // 2")):  # cause
+            dist.all_reduce(group=mine)
+        dist.barrier()
+    """
+    (finding,) = findings(stalled(body, size=4, traced=True))
+    assert (finding.culprits, finding.cause.line) == ((2, 3), marked_line(source_of(body)))
+
+
+def test_a_draw_in_a_generator_is_the_root_of_a_shorter_loop():
+    body = """
+        draws = eval("type('Draws', (), {'random': iter([1, rank != 1, 1]).__next__})")
+        def kept():
+            for layer in range(3):
+                if draws.random() > 0.5:  # cause
+                    yield layer
+        for layer in kept():
+            dist.all_reduce()
+        dist.barrier()
+    """
+    (finding,) = findings(stalled(body, traced=True))
+    assert (finding.kind, finding.culprits) == (BRANCH, (1,))
+    assert finding.cause.line == marked_line(source_of(body))
 
 
 def test_a_resource_that_one_rank_rightly_has_is_not_the_root():

@@ -35,6 +35,8 @@ _CALLS = {
     Origin.RANDOM: "random.* numpy.random.* torch.rand* torch.bernoulli torch.multinomial "
     "torch.normal secrets.* *.uniform_",
 }
+# Of a generator of the user's, which may be seeded by the rank.
+DRAWS = frozenset("random randint randrange uniform choice integers".split())
 _NOT_RANDOM = ("*.seed", "*.Random", "*.default_rng", "*.RandomState")
 
 # Variables and attributes that hold the rank, by convention or in a framework.

@@ -322,6 +322,8 @@ class Tracer:
             yield from self._size_of_call(asked, name, given, receiver)
         elif origin := knowledge.origin_of_call(name):
             yield asked.answer(origin)
+        elif method in knowledge.DRAWS and not self._likely_only:
+            yield asked.answer(Origin.RANDOM)
         else:
             yield from self._set_by_calls(asked, method)
             yield from [asked.answer(Origin.SET_ORDER)] if name in ("set", "frozenset") else ()

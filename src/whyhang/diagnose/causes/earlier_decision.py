@@ -27,7 +27,7 @@ def find(case: Case) -> Finding | None:
     span, later = sides.span(root.point), sides.span(parting.point)
     is_by_rank = root.chain is not None and root.chain.origin is Origin.RANK
     groups = parting.culprits, parting.others
-    culprits = min(groups, key=lambda ranks: (len(ranks), ranks)) if is_by_rank else groups[0]
+    culprits = min(groups, key=lambda each: (len(each), each != (0,))) if is_by_rank else groups[0]
     edges = {parting.culprit_edge: parting.culprits, 1 - parting.culprit_edge: parting.others}
     values = sides.value_rows(case, parting.point, parting.chain, edges)
     is_a_loop, remedy = parting.deed is Deed.RAN_OUT, _remedy(case, root)

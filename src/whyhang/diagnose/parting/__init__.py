@@ -4,6 +4,7 @@
 then goes on to an earlier decision behind it.
 """
 
+import ast
 from dataclasses import dataclass, replace
 
 from whyhang.diagnose.membership import Membership
@@ -15,8 +16,10 @@ from whyhang.diagnose.parting.result import Deed, Differs, Parting, Support
 from whyhang.diagnose.parting.trails import Trails
 from whyhang.diagnose.parting.walk import Entries
 from whyhang.diagnose.waiting.graph import WaitGraph
+from whyhang.model.process import Activity
+from whyhang.source.jumps import loops_around
 from whyhang.source.knowledge import Origin
-from whyhang.source.locate import Point
+from whyhang.source.locate import Point, locate
 from whyhang.source.project import Project
 
 
@@ -61,19 +64,25 @@ class _Search:
         best = max(found, key=lambda p: (p.deed is not Deed.OTHER_CALL, p.support), default=None)
         if best is None:
             return None
-        culprits: list[int] = []
-        for group in self._conflict.groups[:MOST_COMPARED]:
-            is_few = len(self._members.ranks) <= MOST_COMPARED
+        sides: dict[bool | None, list[int]] = {True: [], False: [], None: []}
+        is_few = len(self._members.ranks) <= MOST_COMPARED
+        for at, group in enumerate(self._conflict.groups):
             for alike in [[number] for number in group] if is_few else [group]:
-                culprits += alike if self._is_a_culprit(best, alike) else []
-        others = {number for group in self._conflict.groups for number in group} - {*culprits}
-        return replace(best, culprits=tuple(sorted(culprits)), others=tuple(sorted(others)))
+                sides[at < MOST_COMPARED and self._is_a_culprit(best, alike)] += alike
+        return replace(
+            best, culprits=tuple(sorted(sides[True])), others=tuple(sorted(sides[False]))
+        )
 
-    def _is_a_culprit(self, best: Parting, alike: list[int]) -> bool:
+    def _is_a_culprit(self, best: Parting, alike: list[int]) -> bool | None:
+        """None for ranks that have no part in it."""
         if best.culprit.rank in alike or best.other.rank in alike:
             return best.culprit.rank in alike
-        own = self._between(self._conflict.pair(alike[0], best.other.rank))
-        return own is not None and own.point == best.point and own.culprit.rank == alike[0]
+        for partner in dict.fromkeys((best.other.rank, *self._conflict.waiting_for(alike[0]))):
+            own = self._between(self._conflict.pair(alike[0], partner))
+            if own is not None and own.point == best.point:
+                return own.culprit.rank == alike[0]
+        call = best.caller.call and best.caller.call.call
+        return False if not call or alike[0] in call.lane.members else None
 
     def _between(self, pair: Pair) -> Parting | None:
         trails = self._trails(pair)
@@ -108,15 +117,24 @@ class _Search:
         """A rank that is still at work may call from another line, and stages differ by design."""
         if self._pairing.mismatch:
             return True
-        caller = parting.culprit if parting.deed is Deed.EXTRA_CALL else parting.other
-        at = int(caller.rank == pair.ranks[1].number)
-        if caller.call and not pair.needs_both(at, caller.call.call):
+        caller = parting.caller
+        if caller.call and not pair.needs_both(pair.index(caller.rank), caller.call.call):
             return False  # it waits for a third rank
         waits = [self._graph.waits.get(rank.number) for rank in pair.ranks]
         if all(wait and wait.call.lane.is_pairwise for wait in waits) and self._graph.cycle:
             return parting.chain is not None and parting.chain.origin is not Origin.RANK
         is_final = parting.deed in (Deed.LEFT_LOOP, Deed.RAN_OUT) and parting.is_seen
+        if parting.deed is Deed.CAUGHT and parting.is_seen and self._sleeps(parting.other.rank):
+            return True  # it polls for something that the catcher has skipped
         at_work = (
             r for r, wait in zip(pair.ranks, waits, strict=True) if not wait and not is_gone(r)
         )
         return (is_final and self._members.world.sight.has_history) or not any(at_work)
+
+    def _sleeps(self, number: int) -> bool:
+        thread = self._members.working_thread(number)
+        path = locate(self._project, thread.stack) if thread else ()
+        is_asleep = thread is not None and thread.activity is Activity.SLEEPING
+        return is_asleep and any(
+            isinstance(loop, ast.While) for p in path[-1:] for loop in loops_around(p)
+        )

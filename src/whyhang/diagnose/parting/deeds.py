@@ -11,9 +11,10 @@ from whyhang.model.code import user_frames
 from whyhang.model.process import Raised
 from whyhang.source import fetches
 from whyhang.source.flow import NOT_TAKEN, TAKEN, Role
+from whyhang.source.handlers import is_inside
 from whyhang.source.jumps import jump_on, loops_around
 from whyhang.source.knowledge import Origin
-from whyhang.source.locate import Path, Point, callers_on
+from whyhang.source.locate import Path, Point, callers_on, locate
 from whyhang.source.origins import trace_branch
 from whyhang.source.project import Project
 
@@ -24,6 +25,7 @@ def at_branch(
     """`sides` is by edge, and `calling` the edges under which a rank made its next call."""
     point = path[-1]
     chain = trace_branch(project, point.node, point.function, callers_on(path))
+    calling = {1 - e if _only_goes_round(project, point, e, sides[e]) else e for e in calling}
     deed, edge, jump = _deed(point, calling, chain is not None and chain.origin is Origin.RANK)
     parting = Parting(path, deed, sides[edge], sides[1 - edge], support, edge, chain, jump)
     if deed is Deed.LEFT_LOOP and (fetch := fetches.tested_by(point.function, point.node)):
@@ -42,12 +44,13 @@ def at_handler(
 def against_the_routine(parting: Parting, pair: Pair) -> Parting:
     """A call that both ranks used to make was skipped, and one that neither did is an extra."""
     is_extra = parting.deed is Deed.EXTRA_CALL
-    call = parting.culprit.call if is_extra else parting.other.call
+    call = parting.caller.call
     if call is None or parting.deed not in (Deed.EXTRA_CALL, Deed.SKIPPED):
         return parting
     made = Counter(user_frames(a.stack) for a, b in pair.paired if a.stack == b.stack)
     visited = [{user_frames(event.stack) for event in pair.events(at)} for at in (0, 1)]
     is_usual = all(user_frames(call.stack) in each for each in visited)
+    is_usual |= pair.answer_to(pair.index(parting.caller.rank)) is not None
     has_looped = max(made.values(), default=0) > 2 and any(map(loops_around, parting.path))
     is_new = not is_usual and parting.jump is None and (has_looped or parting.chain is None)
     if is_usual if is_extra else is_new:
@@ -59,6 +62,18 @@ def against_the_routine(parting: Parting, pair: Pair) -> Parting:
             culprit_edge=1 - parting.culprit_edge,
         )
     return parting
+
+
+def _only_goes_round(project: Project, point: Point, edge: int, side: Side) -> bool:
+    """It took a `continue`, and so got to its call in a later turn."""
+    path = locate(project, side.call.stack) if side.call else ()
+    block, function = point.node.syntax, point.function
+    is_under = any(
+        p.function is function and block and is_inside(function, p.node, block) for p in path
+    )
+    is_alone = point.node.role is Role.TEST and jump_on(point, 1 - edge) is None
+    jump = jump_on(point, edge) if is_alone else None
+    return isinstance(jump, ast.Continue) and function.module.parent(jump) is block and not is_under
 
 
 def _deed(

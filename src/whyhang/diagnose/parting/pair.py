@@ -40,6 +40,18 @@ class Pair:
         end = next((n for n in range(len(events), 0, -1) if events[n - 1] is stop), len(events))
         return events[:end]
 
+    def index(self, number: int) -> int:
+        return int(number == self.ranks[1].number)
+
+    def answer_to(self, at: int) -> Event | None:
+        """The other rank's call that last met this one's, if that came from another line."""
+        stop = self.stops[at]
+        met = [both[1 - at] for both in self.paired if stop and both[at].stack == stop.stack]
+        is_a_role = (
+            stop and met and all(user_frames(e.stack) != user_frames(stop.stack) for e in met)
+        )
+        return met[-1] if is_a_role and len({each.stack for each in met}) == 1 else None
+
     @cached_property
     def waits_for_a_message(self) -> bool:
         return any(stop and stop.call and stop.call.lane.is_pairwise for stop in self.stops)
@@ -84,6 +96,11 @@ class Conflict:
             tried = itertools.product(ones[:_MOST_KINDS], others[:_MOST_KINDS])
             if found := next((each for each in tried if self._are_at_odds(*each)), None):
                 yield self.pair(*found)
+
+    def waiting_for(self, number: int) -> list[int]:
+        """One, if there is any."""
+        waits = self._graph.waits.items()
+        return list(itertools.islice((n for n, wait in waits if number in wait.needs), 1))
 
     def to_compare(self) -> tuple[int, ...]:
         """In a large job, the others are taken to have gone the way of those that stand alike."""

@@ -228,7 +228,7 @@ class Meeting:
                     yield head, point, edges
 
     def _when(self, parting: Parting) -> When:
-        at = int(self.ways[1].side.rank == parting.culprit.rank)
+        at = self._pair.index(parting.culprit.rank)
         way, stop = self.ways[at], self._pair.stops[at]
         later = (event for _, event in way.walk.events_after(way.at) if event is not stop)
         calls = sum(self._pair.needs_both(at, event.call) for event in later)

@@ -92,5 +92,10 @@ class Parting:
         return self.path[-1]
 
     @property
+    def caller(self) -> Side:
+        """The one that made the call which the other did not."""
+        return self.culprit if self.deed is Deed.EXTRA_CALL else self.other
+
+    @property
     def is_seen(self) -> bool:
         return self.support >= Support.SEEN

@@ -32,15 +32,17 @@ def find(project: Project, parting: Parting, differs: Differs) -> Root | None:
         return None
     decision = Point(way.source.function, way.source.branch)
     named = [hop for hop in way.hops if hop.definition]
-    if not named or decision.node is point.node:
-        return None
     chain = trace_branch(project, decision.node, decision.function)
+    is_a_draw = chain is not None and chain.origin is Origin.RANDOM and not chain.hops
+    if decision.node is point.node or not (named or (is_a_loop and is_a_draw)):
+        return None
     is_the_cause = decision.node.role is Role.TEST and parting.deed is not Deed.DETOUR
     if is_a_loop:
-        is_the_cause &= not decision.function.is_generator  # which only filters the data
+        is_the_cause &= is_a_draw or not decision.function.is_generator  # which filters the data
     else:
         is_the_cause &= way.is_a_quantity and not _is_bookkeeping(project, parting, decision, chain)
-    name = named[0].function.module.quote(named[0].syntax)
+    hop = named[0] if named else Hop(point.function, point.node.test)
+    name = hop.function.module.quote(hop.syntax)
     return Root(decision, name, chain, differs(decision) is True, is_the_cause)
 
 
@@ -120,7 +122,8 @@ class _ToADecision(Tracer):
 
     def _decision(self, asked: Question, branch: Node) -> Iterator[Step]:
         differs = self._differs(Point(asked.function, branch))
-        if differs is None and self._trusts_the_source:
+        is_unseen = differs is None or asked.function.is_generator  # it runs after they have parted
+        if is_unseen and not differs and self._trusts_the_source:
             differs = trace_branch(self._project, branch, asked.function) is not None
         if differs and branch.role is not Role.LOOP and branch.syntax:
             source = Hop(asked.function, branch.test or branch.syntax, branch=branch)

@@ -21,6 +21,7 @@ from whyhang.source.locate import Path, Point, locate
 from whyhang.source.project import Project
 
 _Start = tuple[Event, Event]
+_RECORDED = Support.RECORDED
 
 
 class Trails:
@@ -48,6 +49,8 @@ class Trails:
         ]
         if not self._starts or None in ends:
             return None
+        if any(map(self._pair.answer_to, (0, 1))) and (odd := self._against_earlier_turns()):
+            return odd
         far, near = (self._meeting(start, ends) for start in (self._starts[0], self._starts[-1]))
         early = far.parting()
         late = early if near.indices == far.indices else near.parting()
@@ -58,7 +61,7 @@ class Trails:
         if not self._is_whole and not (early and _stands_alone(early)):
             early = self._before_the_ring() or early
         if early is None or early.deed is Deed.OTHER_CALL:
-            odd = far.detour() or self._first_catch()
+            odd = far.detour() or self._against_earlier_turns()
             return odd or early or (late if late and late.chain else None)
         return early
 
@@ -88,34 +91,33 @@ class Trails:
                 if went[0] != went[1] and place not in self._muted:
                     more = int(went[1] > went[0])
                     skipper, other = sides[more], sides[1 - more]
-                    found = (
-                        deeds.at_handler(
-                            self._project, path, skipper, other, Support.RECORDED, None
+                    if edge is None:
+                        found = deeds.at_handler(
+                            self._project, path, skipper, other, _RECORDED, None
                         )
-                        if edge is None
-                        else deeds.at_branch(
-                            self._project,
-                            path,
-                            {edge: other, 1 - edge: skipper},
-                            {edge},
-                            Support.RECORDED,
-                        )
-                    )
+                    else:
+                        ways = {edge: other, 1 - edge: skipper}
+                        found = deeds.at_branch(self._project, path, ways, {edge}, _RECORDED)
                     return replace(found, when=self._first_run(more, place, edge))
         return None
 
-    def _first_catch(self) -> Parting | None:
-        """Ranks in different roles share no lines, so each is compared with its earlier turns."""
-        sides = [Side(r.number, e) for r, e in zip(self._pair.ranks, self._pair.stops, strict=True)]
+    def _against_earlier_turns(self) -> Parting | None:
+        """Ranks in different roles share no lines, but one has left its routine for a new way."""
+        pair = self._pair
         for at, entries in enumerate(self._entries):
-            total = entries.counts_at(len(entries.numbers))
-            for call in {e.stack: e for e in self._pair.events(at) if e.call}.values():
+            odd, usual = (Side(pair.ranks[n].number, pair.stops[n]) for n in (at, 1 - at))
+            made = {e.stack: e for e in pair.events(at) if e.call and e is not odd.call}
+            now = entries.counts_at(len(entries.numbers))
+            for call in made.values():
                 for path, edge, place in self._ways_round(locate(self._project, call.stack)):
-                    error = edge is None and total[place] == 1 and entries.caught_at(place, call)
-                    if error and call is not sides[at].call:
-                        return deeds.at_handler(
-                            self._project, path, sides[at], sides[1 - at], Support.RECORDED, error
-                        )
+                    is_new = _went_round(path[-1], edge, place, now) == 1
+                    if is_new and edge is None and (error := entries.caught_at(place, call)):
+                        return deeds.at_handler(self._project, path, odd, usual, _RECORDED, error)
+                    if is_new and edge is not None and call is pair.answer_to(1 - at):
+                        then = entries.counts_at(entries.index(call) or 0)
+                        sides = {edge: usual, 1 - edge: odd}
+                        if not _went_round(path[-1], edge, place, then):
+                            return deeds.at_branch(self._project, path, sides, {edge}, _RECORDED)
         return None
 
     def _ways_round(self, path: Path) -> Iterator[tuple[Path, int | None, Place]]:
