@@ -183,6 +183,12 @@ CASES = {
             dist.send(torch.ones(8), 1)
         dist.recv(torch.ones(2), 1 - rank)  # cause
     """),
+    "a queue that nobody empties": ("torchrun", "exit-hang", [0], """
+        samples = torch.multiprocessing.get_context("fork").Queue()
+        if rank == 0:
+            samples.put(bytes(2**20))  # cause
+        dist.barrier()
+    """),
     "two processes as rank 0": ("plain", "rendezvous", [0], """
         def work(_):
             dist.init_process_group("gloo", rank=0, world_size=2)  # cause
@@ -228,3 +234,25 @@ def test_an_error_that_skips_what_another_rank_polls_for_is_named(jobs):
     """)
     result = jobs.run(jobs.forked(text), "--trace", "--timeout", "5")
     assert result.verdict == ("swallowed-exception", [0], marked_line(text)), result.stderr
+
+
+def test_a_helper_that_leaves_a_layer_out_is_named(jobs):
+    text = script("""
+    def extra(layer, x):
+        if not x.any():  # cause
+            return 0
+        return layer(x)
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.side = nn.Linear(2, 1), nn.Linear(2, 1)
+        def forward(self, x):
+            return self.main(x) + extra(self.side, x)
+    net = DDP(Net())
+    for batch in DataLoader(torch.tensor([[1.0, 1], [1, 1], [1, 1], [rank, 0]])):
+        net(batch).sum().backward()
+        optimizer.step()
+        dist.barrier()
+    """)
+    result = jobs.run(jobs.forked(text), "--trace")
+    assert result.verdict == ("unused-parameters", [0], marked_line(text)), result.stderr

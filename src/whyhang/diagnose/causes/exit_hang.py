@@ -17,10 +17,11 @@ from whyhang.diagnose.case import Case
 from whyhang.diagnose.membership.ranks import has_left
 from whyhang.diagnose.phrases import blocker, describe
 from whyhang.model import words
-from whyhang.model.code import passes_through, user_frame
+from whyhang.model.code import Span, passes_through, user_frame
 from whyhang.model.events import Act
 from whyhang.model.finding import Blame, Evidence, Finding, Kind
 from whyhang.model.process import Process, Thread
+from whyhang.source.flow import spelling
 
 KIND = Kind.EXIT_HANG
 _ENTRIES = ("<module>", "_run_module_as_main", "_bootstrap")
@@ -120,6 +121,16 @@ def _joining_parent(case: Case, process: Process) -> Thread | None:
     return next((t for t in parents if t and passes_through(t.stack, "multiprocessing/")), None)
 
 
+def _only_put(case: Case) -> Span | None:
+    """Outside the functions that other processes run."""
+    given = (each for _, call in case.project.calls("Process") for each in call.keywords)
+    targets = {spelling(each.value).rpartition(".")[2] for each in given if each.arg == "target"}
+    puts = [
+        (f, call) for f, call in case.project.calls("put", "put_nowait") if f.name not in targets
+    ]
+    return puts[0][0].module.span(puts[0][1]) if len(puts) == 1 else None
+
+
 def _finding(case: Case, subject: str, culprits: tuple[int, ...], process: Process) -> Finding:
     holder = _holder(case, process)
     if holder is None:
@@ -136,6 +147,8 @@ def _finding(case: Case, subject: str, culprits: tuple[int, ...], process: Proce
     span, label = describe.span_of(case, thread.stack), f"still {blocker.doing(owner, thread)}"
     if span is None and (joining := _joining_parent(case, process)):
         span, label = describe.span_of(case, joining.stack), "waits for that exit"
+    elif span is None and passes_through(thread.stack, "multiprocessing/queues.py", "_feed"):
+        span, label = _only_put(case), "the only `put` in the source that fits"
     fix = "stop it on every way out of the script, in a `finally`, or start it with `daemon=True`"
     if "queue" in name and thread.daemon:
         fix = (

@@ -30,8 +30,8 @@ import itertools
 from collections.abc import Iterator
 
 from whyhang.diagnose.case import Case
-from whyhang.diagnose.parting.result import Support
-from whyhang.diagnose.phrases import describe, frameworks
+from whyhang.diagnose.parting.result import Deed, Support
+from whyhang.diagnose.phrases import describe, frameworks, sides
 from whyhang.model import words
 from whyhang.model.events import Act, Unused
 from whyhang.model.finding import Edit, Evidence, Finding, Kind
@@ -62,6 +62,8 @@ def find(case: Case) -> Finding | None:
     if skipped is not None:
         span, chain = skipped.function.module.span(skipped.decider), skipped.chain
         label = f"kept {names} out of the loss on {words.ranks(lacking)}"
+    elif (detour := case.parting) and detour.deed is Deed.DETOUR and detour.culprit.rank in lacking:
+        span, label, chain = sides.span(detour.point), sides.label(detour), detour.chain
     waiting = case.graph.waiting_for(lacking) or [n for n in case.waits if n not in lacking]
     verb = "waits" if case.members.is_stalled else "waited"
     tail = f", which {words.ranks_do(waiting, verb)} to average" if waiting else ""
