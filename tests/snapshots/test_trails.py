@@ -107,6 +107,12 @@ RECORDED = {
         for _ in zip(range(9), stream()):
             dist.all_reduce()
     """),
+    "a new call that all but one rank make": (BRANCH, [1], "skipped", """
+        for step in range(6):
+            dist.barrier()
+            if eval("step == 4 and rank != 1"):  # cause
+                dist.all_reduce()
+    """),
     "a raise under a test": (CAUGHT, [0], "caught ValueError", """
         def check(step):
             if (rank, step) == (0, 1):

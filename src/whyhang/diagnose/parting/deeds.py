@@ -42,7 +42,7 @@ def at_handler(
 
 
 def against_the_routine(parting: Parting, pair: Pair) -> Parting:
-    """A call that both ranks used to make was skipped, and one that neither did is an extra."""
+    """A call that both ranks used to make was skipped, and one that few make now is an extra."""
     is_extra = parting.deed is Deed.EXTRA_CALL
     call = parting.caller.call
     if call is None or parting.deed not in (Deed.EXTRA_CALL, Deed.SKIPPED):
@@ -50,9 +50,11 @@ def against_the_routine(parting: Parting, pair: Pair) -> Parting:
     made = Counter(user_frames(a.stack) for a, b in pair.paired if a.stack == b.stack)
     visited = [{user_frames(event.stack) for event in pair.events(at)} for at in (0, 1)]
     is_usual = all(user_frames(call.stack) in each for each in visited)
-    is_usual |= pair.answer_to(pair.index(parting.caller.rank)) is not None
+    at = pair.index(parting.caller.rank)
+    is_usual |= pair.answer_to(at) is not None
     has_looped = max(made.values(), default=0) > 2 and any(map(loops_around, parting.path))
     is_new = not is_usual and parting.jump is None and (has_looped or parting.chain is None)
+    is_new &= pair.company[at] <= pair.company[1 - at]
     if is_usual if is_extra else is_new:
         return replace(
             parting,

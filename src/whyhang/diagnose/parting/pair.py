@@ -23,6 +23,7 @@ _MOST_KINDS = 4  # of ranks; bounds the time spent on a job whose ranks differ i
 class Pair:
     ranks: tuple[Rank, Rank]
     stops: tuple[Event | None, Event | None]  # the call that does not pair, or that it waits in
+    company: tuple[int, int]  # how many ranks stand as each does
 
     @cached_property
     def paired(self) -> list[tuple[Event, Event]]:
@@ -79,6 +80,7 @@ class Conflict:
             if number in self._stops or not rank.process.has_died:
                 alike.setdefault(self._standing(rank), []).append(number)
         self.groups = [alike[key] for key in sorted(alike, key=lambda k: (-len(alike[k]), repr(k)))]
+        self._company = {number: len(group) for group in self.groups for number in group}
 
     def _standing(self, rank: Rank) -> object:
         stop = self._stops.get(rank.number)
@@ -89,7 +91,8 @@ class Conflict:
 
     def pair(self, one: int, other: int) -> Pair:
         ranks = self._members.ranks
-        return Pair((ranks[one], ranks[other]), (self._stops.get(one), self._stops.get(other)))
+        stops = self._stops.get(one), self._stops.get(other)
+        return Pair((ranks[one], ranks[other]), stops, (self._company[one], self._company[other]))
 
     def pairs(self) -> Iterator[Pair]:
         for ones, others in itertools.combinations(self.groups[:_MOST_KINDS], 2):

@@ -50,9 +50,11 @@ class Onward:
         return None
 
     def halts(self, branch: Point, edge: int, depth: int) -> bool:
-        roles = {node.role for node in branch.function.flow.arm(branch.node, edge)}
-        raised = {site.type for _, site in self.walk.onward(self.at, depth)}
-        return self.side.call is None and (Role.HALT in roles or "SystemExit" in raised)
+        exits = any(site.type == "SystemExit" for _, site in self.walk.onward(self.at, depth))
+        return self.side.call is None and any(
+            node.role is Role.HALT or (exits and isinstance(node.syntax, ast.Raise))
+            for node in branch.function.flow.arm(branch.node, edge)
+        )
 
     def calls_on_first_pass(self, depth: int, line: int) -> bool:
         lines = [site.line for at, site in self.walk.onward(self.at, depth) if at < self.until]
