@@ -33,12 +33,12 @@ def test_results_random_state_threads_and_compiled_graphs_are_those_of_a_bare_ru
         compiled(batch).sum().backward()
         total = step(batch)
     counters = torch._dynamo.utils.counters
-    graphs = dict(counters["stats"]), sum(counters["graph_break"].values())
+    graphs = dict(counters["stats"]), dict(counters["frames"]), sum(counters["graph_break"].values())
     seen = total.item(), net.module[0].weight.tolist(), torch.rand(1).item(), threading.active_count(), graphs
     if rank == 0:
         print(seen)
     """)
-    watched = jobs.run(jobs.forked(text))
+    watched = jobs.run(jobs.forked(text), "--trace")
     watched.assert_healthy()
     assert "unique_graphs" in watched.stdout
     # Some releases of gloo print a line for each rank first.

@@ -91,8 +91,9 @@ def hide_from_dynamo(*codes: CodeType) -> None:
     for code in codes:
         if hasattr(frames, "set_code_exec_strategy"):
             action = frames._FrameAction
-            # What a guarded function calls is the probe's business too, so it is skipped as well.
-            below = action.SKIP if code.co_name == "guarded" else action.DEFAULT
+            # What a guarded function or a tracer calls is the probe's business too.
+            is_ours = code.co_name == "guarded" or code.co_filename.endswith("tracers.py")
+            below = action.SKIP if is_ours else action.DEFAULT
             frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action.SKIP, below))
         else:
             frames.skip_code(code)
