@@ -70,6 +70,7 @@ def test_lightning_checkpoints_that_are_on_for_one_rank(jobs):
 
 
 @needs("accelerate")
+@pytest.mark.slow
 def test_accelerate_launch_a_break_on_one_process(jobs):
     text = script("""
     from accelerate import Accelerator
@@ -172,6 +173,7 @@ def test_fsdp2_and_dtensor_a_norm_that_one_rank_gathers(jobs):
     assert jobs.run(jobs.forked(text)).verdict == ("divergent-branch", [1], marked_line(text))
 
 
+@pytest.mark.slow
 def test_a_pipeline_stage_that_sends_too_few_is_blamed_not_those_behind_it(jobs):
     text = script("""
     dist.init_process_group("gloo")

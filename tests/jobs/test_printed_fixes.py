@@ -16,6 +16,7 @@ def check(jobs, body, kind, culprits, *flags, launch=None):
     return result
 
 
+@pytest.mark.slow
 def test_early_stopping_kept_in_an_object_is_decided_together(jobs):
     body = """
     class Stopper:
@@ -130,6 +131,7 @@ def test_a_head_skipped_in_a_helper_is_named_though_ddp_raises(jobs):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_a_native_lock_that_keeps_the_gil_is_released(jobs):
     body = """
     import ctypes

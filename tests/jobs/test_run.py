@@ -152,6 +152,7 @@ def test_a_lock_left_by_a_killed_build_is_named_with_its_cure(jobs):
     assert (result.error["blame"], "-name lock -delete" in result.error["fix"]) == ("launch", True)
 
 
+@pytest.mark.slow
 def test_a_restart_gets_over_a_deadlock_which_becomes_a_warning(jobs):
     text = script("""
     attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])

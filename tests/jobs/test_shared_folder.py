@@ -101,6 +101,7 @@ def test_a_healthy_job_leaves_the_shared_folder_alone_while_it_trains(jobs):
         result.assert_healthy()
 
 
+@pytest.mark.slow
 def test_a_notice_is_shown_on_every_node_and_withdrawn_there(jobs):
     processes = start(
         jobs, script(ONE_WAITS_FOR_INPUT), "--on-hang=touch alert", whyhang=hurried(3)

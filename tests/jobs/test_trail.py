@@ -43,6 +43,7 @@ def test_a_rank_that_is_killed_is_placed_at_its_line(jobs):
     assert jobs.run(jobs.forked(text), "--trace").verdict == ("rank-died", [1], marked_line(text))
 
 
+@pytest.mark.slow
 def test_without_a_trail_the_verdict_says_how_to_get_one(jobs):
     text = skipping(40).replace('eval("False")', "step < 0")
     result = jobs.run(jobs.forked(text), "--no-trace")

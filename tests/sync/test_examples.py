@@ -35,6 +35,7 @@ def test_each_script_learns_on_the_other_numbers_of_ranks(jobs, name, ranks):
     assert_learns(jobs.run(command(name, ranks)), ranks)
 
 
+@pytest.mark.slow
 def test_grid_search_keeps_the_best_trial_and_not_the_last(jobs):
     assert_learns(jobs.run(command("grid_search", 1)), 1)
     best = torch.load(jobs.folder / "runs" / "grid_search" / "best.pt", weights_only=True)
