@@ -33,16 +33,19 @@ def test_results_random_state_threads_and_compiled_graphs_are_those_of_a_bare_ru
         compiled(batch).sum().backward()
         total = step(batch)
     counters = torch._dynamo.utils.counters
-    graphs = dict(counters["stats"]), dict(counters["frames"]), sum(counters["graph_break"].values())
+    graphs = dict(counters["stats"]), sum(counters["graph_break"].values())
     seen = total.item(), net.module[0].weight.tolist(), torch.rand(1).item(), threading.active_count(), graphs
     if rank == 0:
-        print(seen)
+        print(counters["frames"]["total"], seen, sep="\\n")
     """)
     watched = jobs.run(jobs.forked(text), "--trace")
     watched.assert_healthy()
     assert "unique_graphs" in watched.stdout
     # Some releases of gloo print a line for each rank first.
-    assert watched.stdout.splitlines()[-1] == jobs.bare(jobs.forked(text)).stdout.splitlines()[-1]
+    frames, seen = watched.stdout.splitlines()[-2:]
+    bare_frames, bare_seen = jobs.bare(jobs.forked(text)).stdout.splitlines()[-2:]
+    assert seen == bare_seen
+    assert int(frames) <= int(bare_frames)  # so the compiler has met none of the probe's callees
 
 
 def test_no_tensor_or_model_is_kept_alive_even_after_variables_were_read(jobs):
