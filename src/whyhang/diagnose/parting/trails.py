@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from whyhang.diagnose.parting import deeds
 from whyhang.diagnose.parting.pair import Pair
@@ -14,6 +15,7 @@ from whyhang.diagnose.parting.result import Deed, Parting, Side, Support, When
 from whyhang.diagnose.parting.walk import Entries, Place, Walk
 from whyhang.model.code import Stack, user_frames
 from whyhang.model.events import Act, Event
+from whyhang.model.process import Raised
 from whyhang.model.trail import Step
 from whyhang.source import counters, handlers, lines
 from whyhang.source.flow import TAKEN, Role
@@ -21,7 +23,6 @@ from whyhang.source.locate import Path, Point, locate
 from whyhang.source.project import Project
 
 _Start = tuple[Event, Event]
-_RECORDED = Support.RECORDED
 
 
 class Trails:
@@ -49,8 +50,8 @@ class Trails:
         ]
         if not self._starts or None in ends:
             return None
-        if any(map(self._pair.answer_to, (0, 1))) and (odd := self._against_earlier_turns()):
-            return odd
+        if any(map(self._pair.answer_to, (0, 1))) and self._against_earlier_turns:
+            return self._against_earlier_turns
         far, near = (self._meeting(start, ends) for start in (self._starts[0], self._starts[-1]))
         early = far.parting()
         late = early if near.indices == far.indices else near.parting()
@@ -61,7 +62,7 @@ class Trails:
         if not self._is_whole and not (early and _stands_alone(early)):
             early = self._before_the_ring() or early
         if early is None or early.deed is Deed.OTHER_CALL:
-            odd = far.detour() or self._against_earlier_turns()
+            odd = far.detour() or self._against_earlier_turns
             return odd or early or (late if late and late.chain else None)
         return early
 
@@ -90,17 +91,11 @@ class Trails:
                 went = [_went_round(path[-1], edge, place, each) for each in counts]
                 if went[0] != went[1] and place not in self._muted:
                     more = int(went[1] > went[0])
-                    skipper, other = sides[more], sides[1 - more]
-                    if edge is None:
-                        found = deeds.at_handler(
-                            self._project, path, skipper, other, _RECORDED, None
-                        )
-                    else:
-                        ways = {edge: other, 1 - edge: skipper}
-                        found = deeds.at_branch(self._project, path, ways, {edge}, _RECORDED)
+                    found = self._skipped(path, edge, sides[more], sides[1 - more])
                     return replace(found, when=self._first_run(more, place, edge))
         return None
 
+    @cached_property
     def _against_earlier_turns(self) -> Parting | None:
         """Ranks in different roles share no lines, but one has left its routine for a new way."""
         pair = self._pair
@@ -112,13 +107,21 @@ class Trails:
                 for path, edge, place in self._ways_round(locate(self._project, call.stack)):
                     is_new = _went_round(path[-1], edge, place, now) == 1
                     if is_new and edge is None and (error := entries.caught_at(place, call)):
-                        return deeds.at_handler(self._project, path, odd, usual, _RECORDED, error)
+                        return self._skipped(path, edge, odd, usual, error)
                     if is_new and edge is not None and call is pair.answer_to(1 - at):
                         then = entries.counts_at(entries.index(call) or 0)
-                        sides = {edge: usual, 1 - edge: odd}
                         if not _went_round(path[-1], edge, place, then):
-                            return deeds.at_branch(self._project, path, sides, {edge}, _RECORDED)
+                            return self._skipped(path, edge, odd, usual)
         return None
+
+    def _skipped(
+        self, path: Path, edge: int | None, skipper: Side, other: Side, error: Raised | None = None
+    ) -> Parting:
+        """At one of the `_ways_round` a call."""
+        if edge is None:
+            return deeds.at_handler(self._project, path, skipper, other, Support.RECORDED, error)
+        sides = {edge: other, 1 - edge: skipper}
+        return deeds.at_branch(self._project, path, sides, {edge}, Support.RECORDED)
 
     def _ways_round(self, path: Path) -> Iterator[tuple[Path, int | None, Place]]:
         """Each branch with its edge to the call, and each handler; with its body's first line."""
