@@ -22,8 +22,9 @@ def sight(streams: Streams, with_values: bool) -> list[dict[str, Any]]:
     tops = sys._current_frames()
     del tops[threading.get_ident()]
     return [
-        _thread(known.get(ident), top, handling.get(ident), streams, with_values)
-        | {"passing": sum(f not in lasting[ident] for f in frames) if ident in lasting else None}
+        _thread(
+            known.get(ident), frames, lasting.get(ident), handling.get(ident), streams, with_values
+        )
         for ident, top in tops.items()
         if (frames := stacks.frames_from(top))
     ]
@@ -45,12 +46,12 @@ def _lasting_frames() -> dict[int, set[FrameType]]:
 
 def _thread(
     thread: threading.Thread | None,
-    top: FrameType,
+    frames: list[FrameType],
+    lasting: set[FrameType] | None,
     handled: Any,
     streams: Streams,
     with_values: bool,
 ) -> dict[str, Any]:
-    frames = stacks.frames_from(top)
     is_main = thread is threading.main_thread()
     # The main thread's record keeps its parent's id after a fork.
     native_id = os.getpid() if is_main else (thread and thread.native_id) or 0
@@ -67,6 +68,7 @@ def _thread(
         "operation": operations.at(frames[-1].f_code, frames[-1].f_lasti),
         "streams": streams.of_thread(native_id),
         "awaits": streams.awaited.get(native_id),
+        "passing": None if lasting is None else sum(frame not in lasting for frame in frames),
     }
 
 
